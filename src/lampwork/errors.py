@@ -1,0 +1,19 @@
+"""The errors that Lampwork raises of its own."""
+
+from __future__ import annotations
+
+
+class LampworkError(Exception):
+    """The base of every error that is Lampwork's rather than PyTorch's."""
+
+
+class CheckFailed(LampworkError):
+    """A program stopped before any write that its caller can see. The front end catches this; users never do.
+
+    `label` is that of the graph's first failed `check`, or None where eager PyTorch would itself raise: a bad
+    index, or an integer division by zero.
+    """
+
+    def __init__(self, label: int | None) -> None:
+        super().__init__(label)
+        self.label = label

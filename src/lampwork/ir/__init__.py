@@ -1,0 +1,1 @@
+"""The intermediate representations: index arithmetic, the tensor graph and loop nests."""

@@ -1,0 +1,15 @@
+"""Where in the user's program a piece of work comes from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    file: str
+    line: int
+    module: str = ""  # the dotted path of the innermost nn.Module that was running
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
