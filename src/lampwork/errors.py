@@ -17,3 +17,19 @@ class CheckFailed(LampworkError):
     def __init__(self, label: int | None) -> None:
         super().__init__(label)
         self.label = label
+
+
+class SettingsError(LampworkError, ValueError):
+    """A setting or an argument of `compile` has an unknown name or a bad value."""
+
+
+class GraphBreakError(LampworkError):
+    """`fullgraph=True` was given, and the call can't be one graph."""
+
+
+class CompilerError(LampworkError):
+    """The compiler failed on a graph, or left operators to PyTorch under `require_full_compilation`."""
+
+
+class LampworkWarning(UserWarning):
+    """The results are right, but something was ignored or runs uncompiled."""

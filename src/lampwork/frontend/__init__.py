@@ -1,0 +1,1 @@
+"""The compiled callable, its versions, and the bridge from `torch.compile`."""

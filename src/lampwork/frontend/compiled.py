@@ -1,0 +1,62 @@
+"""The callable that `lampwork.compile` returns for a function."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from lampwork.frontend.dispatcher import Dispatcher
+from lampwork.frontend.request import Request
+
+alive: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
+
+
+class CompiledFunction:
+    """Calls like the function it wraps. A copy or an unpickled one compiles afresh, from the disk cache."""
+
+    # Slots keep our state out of `__dict__`, which `functools.wraps` copies to other wrappers.
+    __slots__ = ("__dict__", "__weakref__", "_dispatcher", "_function")
+
+    def __init__(self, function: Callable[..., Any], request: Request, like: object = None) -> None:
+        self._function = function
+        self._dispatcher = Dispatcher(function, request)
+        functools.update_wrapper(self, like or function, updated=())  # type: ignore[arg-type]
+        alive.add(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._function(*args, **kwargs)
+        return self._dispatcher.call(args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self._function, types.FunctionType | CompiledFunction)
+        return types.MethodType(self, instance) if binds else self
+
+    def __repr__(self) -> str:
+        return f"<lampwork.compile of {self._function!r}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
+        twin = memo[id(self)] = object.__new__(CompiledFunction)
+        CompiledFunction.__init__(twin, copy.deepcopy(self._function, memo), self._dispatcher.request)
+        return twin
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        home = sys.modules.get(self.__module__)
+        if functools.reduce(lambda scope, part: getattr(scope, part, None), name.split("."), home) is self:
+            return name  # used as a decorator, so the name no longer leads to the function inside
+        function = self._function
+        # By name, a method would come back as this very object, when that has replaced it on its instance.
+        parts = (function.__func__, function.__self__) if isinstance(function, types.MethodType) else (function,)
+        return object.__new__, (CompiledFunction,), (parts, self._dispatcher.request)
+
+    def __setstate__(self, state: tuple[tuple[Any, ...], Request]) -> None:
+        parts, request = state
+        CompiledFunction.__init__(self, types.MethodType(*parts) if len(parts) == 2 else parts[0], request)

@@ -1,0 +1,125 @@
+"""Serves the calls of a `lampwork.compile` callable that our own capture can't prove."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import time
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, UserError
+
+from lampwork.errors import GraphBreakError, LampworkError
+from lampwork.frontend import bridge
+from lampwork.frontend.foreign import call_backend
+from lampwork.frontend.request import Request
+from lampwork.frontend.version import Version
+
+_serial = itertools.count()
+# Dynamo counts a version for each outcome of each guard, where we would evict. Past its limit it warns and runs eager.
+_LEAST_DYNAMO_LIMIT = 32
+
+
+class DynamoRoute:
+    def __init__(self, function: Callable[..., Any], request: Request, records: list[Version]) -> None:
+        self._request = request
+        # Dynamo keeps its back ends for good, so ours must not lead back to the model.
+        self._compiler = _GraphCompiler(request, records)
+        limits = {
+            "isolate_recompiles": True,
+            "recompile_limit": max(request.settings.recompile_limit, _LEAST_DYNAMO_LIMIT),
+        }
+        offered = inspect.signature(torch.compile).parameters
+        extras: dict[str, Any] = {name: value for name, value in limits.items() if name in offered}
+        self._compiled = torch.compile(
+            _with_own_code(function),
+            backend=self._compiler,
+            fullgraph=request.fullgraph,
+            dynamic=request.dynamic,
+            **extras,
+        )
+
+    def call(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._compiler.reason = reason
+        try:
+            return self._compiled(*args, **kwargs)
+        except BackendCompilerFailed as error:
+            if isinstance(error.inner_exception, LampworkError):
+                raise error.inner_exception from error.inner_exception.__cause__
+            raise
+        except (Unsupported, UserError) as error:
+            if self._request.fullgraph:
+                raise _graph_break(reason, error) from error
+            raise
+
+
+def require_one_graph(function: Callable[..., Any], reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raises unless Dynamo can make one graph of the call. It only traces: nothing of the call runs."""
+
+    def probe(*args: Any, **kwargs: Any) -> Any:
+        # The extra tensor makes sure that there is a graph, which runs, and stops us, before any side effect.
+        return function(*args, **kwargs), torch.zeros(())
+
+    def stop(*inputs: Any) -> None:
+        raise _Traced
+
+    try:
+        torch.compile(_with_own_code(probe), backend=lambda graph, inputs: stop, fullgraph=True)(*args, **kwargs)
+    except _Traced:
+        pass
+    except TorchDynamoException as error:
+        raise _graph_break(reason, error) from error
+
+
+class _Traced(Exception):
+    """Dynamo reached the end of the call."""
+
+
+class _GraphCompiler:
+    def __init__(self, request: Request, records: list[Version]) -> None:
+        self.request, self.records, self.reason = request, records, ""
+        self.__name__ = "lampwork"
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        started = time.perf_counter()
+        version = Version(self.reason, "dynamo")
+        if self.request.backend is None:
+            run = bridge.compile_dynamo_graph(graph, inputs, self.request.settings, version, self.request.fullgraph)
+        else:
+            bridge.guard_empty_hooks()
+            version.dynamic = any(isinstance(value, torch.SymInt) for value in inputs)
+            run = _counted(call_backend(self.request, graph, inputs), version)
+        version.compile_seconds = time.perf_counter() - started
+        self.records.append(version)
+        return run
+
+
+def _counted(run: Callable[..., Any], version: Version) -> Callable[..., Any]:
+    def counted(*inputs: Any) -> Any:
+        results = run(*inputs)
+        version.calls += 1
+        return results
+
+    return counted
+
+
+def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A wrapper with a code object of its own, since Dynamo keeps versions, limits and seen shapes by code object."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    name = f"lampwork_call_{next(_serial)}"
+    # Dynamo installs what it compiles in the function's globals, so those are its own too, and die with it.
+    scope = {"__name__": name, "__builtins__": __builtins__}
+    return types.FunctionType(call.__code__.replace(co_name=name), scope, name, None, call.__closure__)
+
+
+def _graph_break(reason: str, error: Exception) -> GraphBreakError:
+    return GraphBreakError(
+        f"fullgraph=True, but this call can't be one graph: {reason}. Dynamo says: {str(error).splitlines()[0]}. "
+        "Move that code out of the compiled function, or drop fullgraph=True."
+    )

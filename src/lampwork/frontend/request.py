@@ -1,0 +1,46 @@
+"""The arguments of one `lampwork.compile` call, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lampwork.errors import SettingsError
+from lampwork.frontend.backend import Backend
+from lampwork.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    settings: Settings
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    backend: str | Callable[..., Any] | None = None  # another back end, in place of our compiler
+    backend_keywords: dict[str, Any] = field(default_factory=dict)  # the `mode` and `options` meant for that one
+
+
+def parse_request(
+    fullgraph: object, dynamic: object, backend: Any, mode: str | None, options: Any, keywords: dict[str, Any]
+) -> Request:
+    if not isinstance(fullgraph, bool):
+        raise SettingsError(f"fullgraph must be True or False, not {fullgraph!r}")
+    if dynamic is not None and not isinstance(dynamic, bool):
+        raise SettingsError(f"dynamic must be True, False or None, not {dynamic!r}")
+    if backend is None or backend == "lampwork" or isinstance(backend, Backend):
+        base = backend.settings if isinstance(backend, Backend) else Settings()
+        return Request(base.updated(mode, options, **keywords), fullgraph, dynamic)
+    if isinstance(backend, str):
+        import torch
+
+        from lampwork.settings import unknown
+
+        if backend not in (names := torch.compiler.list_backends(exclude_tags=())):
+            raise unknown("backend", backend, dict.fromkeys(["lampwork", *names]))
+    elif not callable(backend):
+        raise SettingsError(f"backend must be a name or a callable, not {backend!r}")
+    if options is not None and not isinstance(options, Mapping):
+        raise SettingsError(f"options must be a mapping of names to values, not {type(options).__name__}")
+    passed = {"mode": None if mode == "default" else mode, "options": dict(options or {})}
+    passed = {name: value for name, value in passed.items() if value}
+    return Request(Settings().updated(**keywords), fullgraph, dynamic, backend, passed)

@@ -1,0 +1,22 @@
+"""Every test runs on a kernel cache of the run's own, and sees Lampwork's internal errors instead of a fallback."""
+
+import os
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LAMPWORK_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
+        patch.delenv("LAMPWORK_DISABLE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def internal_errors_raise(monkeypatch):
+    monkeypatch.setattr("lampwork.frontend.building.raise_internal_errors", True)
+    yield
+    if "lampwork.frontend.api" in sys.modules:
+        sys.modules["lampwork.frontend.api"].reset()
