@@ -1,0 +1,1 @@
+"""Machine code from scheduled kernels."""

@@ -1,0 +1,1 @@
+"""Explicitly vectorised LLVM IR for CPUs."""

@@ -1,0 +1,208 @@
+"""The tensor graph: pure operations on whole tensors, which have shapes but no layout yet.
+
+Index formulas inside an operation are written over `axes_of(shape)`: the subscripts of the node's own result, unless
+the operation says otherwise. Nothing broadcasts or promotes by itself: that takes a `View` or a `Cast`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TypeAlias
+
+from lampwork.ir.dtypes import DType, Scalar
+from lampwork.ir.index import Axis, Index
+from lampwork.ir.origin import Origin
+from lampwork.ir.scalar_ops import Combiner
+
+Shape: TypeAlias = "tuple[Index, ...]"
+
+
+@lru_cache(maxsize=4096)
+def axes_of(shape: Shape) -> tuple[Index, ...]:
+    """The subscripts of an element of a tensor: an axis for each dimension, or 0 where the size is 1."""
+    return tuple(0 if size == 1 else Axis(f"d{dim}", size) for dim, size in enumerate(shape))
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """The caller's tensor at `position`, where it lies."""
+
+    position: int
+    strides: Shape
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fill:
+    """One value everywhere. The node's type holds the value exactly."""
+
+    value: Scalar
+
+    # By spelling, so that NaN equals itself and the two zeros differ.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fill) and repr(self.value) == repr(other.value)
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value))
+
+
+@dataclass(frozen=True, slots=True)
+class Iota:
+    """The value of an index formula, as int64: a position, a size, or any arithmetic on them."""
+
+    index: Index
+
+
+@dataclass(frozen=True, slots=True)
+class Map:
+    """One of `SCALAR_OPS`, on operands of the node's shape."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    """The operand in the node's type, converted as PyTorch's CPU kernels do."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """`source[subscripts]`, always in bounds: any reshape, permutation, slice, flip, broadcast or window."""
+
+    subscripts: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Overlay:
+    """Of `(patch, background)`: `patch[subscripts]` where no condition is negative, and `background` elsewhere.
+
+    The subscripts need only be in bounds where the conditions hold. The background has the node's shape.
+    """
+
+    conditions: Shape
+    subscripts: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Concat:
+    dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """Of `(source, *positions)`: `source[subscripts]`, where each None takes the next of the positions.
+
+    Positions are int64 and have the node's shape. They are clamped into bounds, so a check must come with them.
+    """
+
+    subscripts: tuple[Index | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    """Of `(base, updates, *positions)`: a copy of `base` with `updates` stored, or combined, at `subscripts`.
+
+    Subscripts are over the axes of `updates`: each is one of those axes, used once, or a size, or None for the next of
+    the positions. These are as in `Gather`, and have the shape of `updates`. Updates to one element apply in order.
+    """
+
+    subscripts: tuple[Index | None, ...]
+    combiner: Combiner | None
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Combines along `dims`, which are in ascending order and which the result lacks. Never on a half type."""
+
+    combiner: Combiner
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """The running combination along `dim`, each element included. Never on a half type."""
+
+    combiner: Combiner
+    dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul:
+    """`[*batch, m, k]` times `[*batch, k, n]`, in float32 or float64."""
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """Of `(input [n, c, *space], weight [o, c / groups, *window])`, in float32 or float64, with zero padding.
+
+    `padding` is what comes before each dimension; the node's shape implies what comes after.
+    """
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """`softmax(query @ key.T * scale + bias) @ value`, in float32 or float64.
+
+    The operands are `query [*batch, q, d]`, `key [*batch, k, d]`, `value [*batch, k, e]` and, optionally,
+    `bias [*batch, q, k]`. If `causal`, query i sees keys 0 to i. A query whose scores are all -inf gives zeros.
+    """
+
+    scale: float
+    causal: bool
+
+
+Op: TypeAlias = (
+    "Input | Fill | Iota | Map | Cast | View | Overlay | Concat | Gather | Scatter | Reduce | Scan"
+    " | Matmul | Convolution | Attention"
+)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """Only an `Input` or a `Fill` may be statically empty, and no other node has such an operand."""
+
+    op: Op
+    args: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    origin: Origin | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A fresh tensor for the caller, with strides under which no two elements overlap."""
+
+    value: Node
+    strides: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Stops the program, before any write, if the zero-dimensional bool `holds` is false."""
+
+    holds: Node
+    label: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """Stores a value of its shape and type in an input, after every read and every check."""
+
+    target: Node
+    value: Node
+
+
+@dataclass(slots=True)
+class Graph:
+    nodes: list[Node] = field(default_factory=list)  # operands come before their users
+    outputs: list[Output] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)  # the first that fails is the one reported
+    writes: list[Write] = field(default_factory=list)
