@@ -1,0 +1,90 @@
+"""The processors that we generate code for."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from lampwork.errors import LampworkError
+from lampwork.schedule.machine import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class Target(Machine):
+    name: str
+    architecture: str
+    cpu: str  # as LLVM names it
+    features: tuple[str, ...] = ()  # what the host must have
+    has_fma: bool = True
+    converts_half: bool = True
+    rounds: bool = True  # has instructions for floor and its like
+
+
+def _x86(name: str, vector_bytes: int, tile_rows: int, features: str, **traits: bool) -> Target:
+    return Target(vector_bytes, tile_rows, 2, 32 << 10, 512 << 10, name, "x86_64", name, (*features.split(),), **traits)
+
+
+_V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
+_V3 = _V2 + " avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
+_V4 = _V3 + " avx512bw avx512cd avx512dq avx512f avx512vl"
+
+# From the least capable up. Eight rows is as many as x86 has registers to address.
+_TARGETS = {
+    target.name: target
+    for target in (
+        _x86("x86-64", 16, 6, "", has_fma=False, converts_half=False, rounds=False),
+        _x86("x86-64-v2", 16, 6, _V2, has_fma=False, converts_half=False),
+        _x86("x86-64-v3", 32, 6, _V3),
+        _x86("x86-64-v4", 64, 8, _V4),
+        Target(16, 6, 4, 64 << 10, 1 << 20, "neon", "aarch64", "generic"),
+    )
+}
+TARGET_NAMES = tuple(_TARGETS)
+
+
+def target_named(name: str) -> Target:
+    """The target as it is on any machine, which need not be able to run it."""
+    if name not in _TARGETS:
+        raise LampworkError(f"There is no target {name!r}. Choose from {', '.join(TARGET_NAMES)}.")
+    return _TARGETS[name]
+
+
+@cache
+def host_target(name: str | None = None) -> Target:
+    """The named target, or else the best one that this machine runs, with this machine's cache sizes."""
+    runnable = runnable_targets()
+    if not runnable:
+        raise LampworkError(f"Lampwork generates code for x86-64 and 64-bit Arm, and this is {platform.machine()}.")
+    target = target_named(name or runnable[-1])
+    if target.name not in runnable:
+        raise LampworkError(f"This processor cannot run the target {name!r}. It can run {', '.join(runnable)}.")
+    sizes = _data_cache_sizes()
+    return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=sizes.get(2, target.l2_bytes))
+
+
+@cache
+def runnable_targets() -> tuple[str, ...]:
+    from llvmlite import binding
+
+    machine = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    present = binding.get_host_cpu_features() if architecture == "x86_64" else {}
+    return tuple(
+        target.name
+        for target in _TARGETS.values()
+        if target.architecture == architecture and all(present.get(feature) for feature in target.features)
+    )
+
+
+def _data_cache_sizes() -> dict[int, int]:
+    sizes = {}
+    try:
+        for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+            size = (folder / "size").read_text().strip()
+            if (folder / "type").read_text().strip() != "Instruction" and size.endswith("K") and int(size[:-1]) >= 16:
+                sizes[int((folder / "level").read_text())] = int(size[:-1]) << 10
+    except (OSError, ValueError):
+        return {}
+    return sizes
