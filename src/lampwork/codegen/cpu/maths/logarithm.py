@@ -1,0 +1,83 @@
+"""Logarithms. Each writes its argument as 2^e (1 + f), with 1 + f between the square roots of a half and of two."""
+
+from __future__ import annotations
+
+import math
+
+from lampwork.codegen.cpu.maths import coefficients
+from lampwork.codegen.cpu.maths.exponential import LN2, LN2_HIGH, LN2_LOW
+from lampwork.codegen.cpu.maths.floats import bits_of, format_of, polynomial
+from lampwork.codegen.cpu.values import I32, Value
+
+_LOG10_2_HIGH = round(math.log10(2) * 2**16) / 2**16
+_LOG10_2_LOW = math.log10(2) - _LOG10_2_HIGH
+
+
+def log(x: Value) -> Value:
+    return _with_edges(x, _natural(*_split(x)))
+
+
+def log2(x: Value) -> Value:
+    b = x.builder
+    e, f = _split(x)
+    return _with_edges(x, b.fma(f, 1 / LN2, b.fma(f * f, _tail(f, 1 / LN2), e)))
+
+
+def log10(x: Value) -> Value:
+    b = x.builder
+    e, f = _split(x)
+    factor = 1 / math.log(10)
+    small = b.fma(f, factor, b.fma(f * f, _tail(f, factor), e * _LOG10_2_LOW))
+    return _with_edges(x, b.fma(e, _LOG10_2_HIGH, small))
+
+
+def log1p(x: Value) -> Value:
+    b, form = x.builder, format_of(x)
+    whole = x + 1.0
+    field = _exponent_field(whole)
+    # f = x / 2^e + (1 / 2^e - 1) keeps the digits of x that 1 + x drops. 4 / 2^e is normal for every e.
+    scaled = (bits_of(x) - field).bits_as(form.real)
+    four_scaled = (((form.bias + 2) << form.fraction_bits) - field).bits_as(form.real)
+    result = _natural(_exponent(field, x), scaled + b.fma(four_scaled, 0.25, -1.0))
+    return b.select(x.equals(0.0), x, _with_edges(whole, result))
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    b, form = x.builder, format_of(x)
+    denormal = x < 2.0 ** (1 - form.bias)
+    normal = b.select(denormal, x * 2.0**form.fraction_bits, x)
+    field = _exponent_field(normal)
+    e = _exponent(field, x) - b.select(denormal, b.constant(form.fraction_bits, x.type), 0.0)
+    return e, (bits_of(normal) - field).bits_as(form.real) - 1.0
+
+
+def _exponent_field(x: Value) -> Value:
+    """e, in the place of a float's exponent."""
+    form = format_of(x)
+    one = 1 << form.fraction_bits
+    root_half = (form.bias - 2) * one + round(math.sqrt(2) * one)
+    return (bits_of(x) - root_half) & -one
+
+
+def _exponent(field: Value, like: Value) -> Value:
+    form = format_of(like)
+    # Through the top 32 bits, since AVX2 can neither shift 64-bit lanes with their sign nor convert them.
+    dropped = form.real.bits - 32
+    top = field.builder.binary("lshr", field, dropped).to(I32) if dropped else field
+    return (top >> (form.fraction_bits - dropped)).to(form.real)
+
+
+def _tail(f: Value, factor: float = 1.0) -> Value:
+    """(log(1 + f) - f) / f^2, times a factor."""
+    return polynomial(f, [factor * c for c in coefficients.LOG])
+
+
+def _natural(e: Value, f: Value) -> Value:
+    b = e.builder
+    return b.fma(e, LN2_HIGH, b.fma(f * f, _tail(f), e * LN2_LOW) + f)
+
+
+def _with_edges(x: Value, result: Value) -> Value:
+    b = x.builder
+    result = b.select(x < math.inf, result, x)
+    return b.select(x.equals(0.0), -math.inf, b.select(x < 0.0, math.nan, result))
