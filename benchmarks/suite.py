@@ -1,0 +1,132 @@
+"""Run the benchmark suite, or part of it, and print a Markdown summary. See docs/benchmarking.md."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import geometric_mean
+
+from lampwork.bench import DEFAULT_ROUNDS
+from lampwork.bench.measure import measure
+from lampwork.bench.report import Report, Result, Start
+from lampwork.bench.table import MISSING, format_peak, format_seconds, format_table
+from lampwork.bench.target import BenchError, Target
+from lampwork.cli import engine_names, positive_integer
+
+_FUNCTIONS_FILE = Path(__file__).with_name("functions.py")
+
+MODELS = {
+    "minilm": Target("sentence-transformers/all-MiniLM-L6-v2", batch=1, length=32),
+    "bert": Target("google-bert/bert-base-uncased", batch=1, length=128),
+    "gpt2": Target("openai-community/gpt2", batch=1, length=64),
+    "resnet": Target("microsoft/resnet-50", batch=1, length=224),
+    "vit": Target("google/vit-base-patch16-224", batch=1, length=224),
+}
+FUNCTIONS = {name: Target(f"{_FUNCTIONS_FILE}:{name}") for name in ("sin_cos", "relu_mean")}
+WORKLOADS = MODELS | FUNCTIONS
+
+Results = Mapping[str, Mapping[str, Result]]  # by workload, then by engine
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"from {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--engines", type=engine_names, metavar="A,B", help="as for lampwork bench")
+    parser.add_argument("--rounds", type=positive_integer, default=DEFAULT_ROUNDS, help="as for lampwork bench")
+    parser.add_argument("--reuse", type=Path, metavar="DIR", help="keep the peers' exports and caches here")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="also write every report there, as JSON")
+    options = parser.parse_args()
+    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"unknown workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
+
+    names = list(dict.fromkeys(options.workloads or WORKLOADS))
+    reports = {}
+    for name in names:
+        try:
+            reports[name] = measure(
+                WORKLOADS[name], options.engines, options.rounds, options.reuse and options.reuse / name
+            )
+        except BenchError as error:
+            print(f"{name}: {error}", file=sys.stderr)
+            continue
+        print(f"\n{format_table(reports[name])}\n", file=sys.stderr)
+        if options.save:
+            options.save.write_text(json.dumps({name: asdict(report) for name, report in reports.items()}, indent=2))
+    if reports:
+        print(summarise(reports))
+    return 1 if len(reports) < len(names) or any(report.lampwork_failed for report in reports.values()) else 0
+
+
+def summarise(reports: Mapping[str, Report]) -> str:
+    results = {name: {result.engine: result for result in report.results} for name, report in reports.items()}
+    first = next(iter(reports.values()))
+    packages = ", ".join(f"{package} {version}" for package, version in first.packages.items())
+    sections = {
+        "Steady time, and speed-up over eager": _by_engine(results, _steady),
+        "Geometric mean of the speed-ups on the models": _geometric_means(results),
+        "Time to the end of the second call, cold / cached": _by_engine(results, _cold_and_cached(_two_calls)),
+        "Peak memory in MB, cold / cached": _by_engine(results, _cold_and_cached(format_peak)),
+        "Error against eager": _by_engine(results, lambda r: MISSING if r.error is None else f"{r.error:.1e}"),
+        "What Lampwork compiled": _compilations(results),
+        "Failures": "\n".join(
+            f"- {name}, {r.engine}: {r.failure}" for name, row in results.items() for r in row.values() if r.failure
+        ),
+    }
+    heading = f"{first.threads} threads on {first.machine}; {packages}."
+    return "\n\n".join([heading, *(f"### {title}\n\n{body}" for title, body in sections.items() if body)])
+
+
+def _by_engine(results: Results, cell: Callable[[Result], str]) -> str:
+    engines = next(iter(results.values()))
+    return _markdown(["", *engines], [[name, *map(cell, row.values())] for name, row in results.items()])
+
+
+def _steady(result: Result) -> str:
+    return "failed" if result.failure else f"{format_seconds(result.steady_seconds)} ({result.speedup:.2f}x)"
+
+
+def _two_calls(start: Start | None) -> str:
+    return format_seconds(start.second_call_seconds if start else None)
+
+
+def _cold_and_cached(cell: Callable[[Start | None], str]) -> Callable[[Result], str]:
+    return lambda result: f"{cell(result.cold)} / {cell(result.cached)}"
+
+
+def _geometric_means(results: Results) -> str:
+    models = [row for name, row in results.items() if name in MODELS]
+    if not models:
+        return ""
+
+    def mean(engine: str, baseline: str) -> str:
+        pairs = [(row[baseline].steady_seconds, row[engine].steady_seconds) for row in models]
+        ratios = [theirs / ours for theirs, ours in pairs if theirs and ours]
+        # A mean over only the models that worked would flatter an engine that failed on a hard one.
+        return f"{geometric_mean(ratios):.2f}x" if len(ratios) == len(models) else MISSING
+
+    engines = list(models[0])
+    return _markdown(["", *engines], [[f"over {base}", *(mean(name, base) for name in engines)] for base in engines])
+
+
+def _compilations(results: Results) -> str:
+    rows = []
+    for name, row in results.items():
+        for r in row.values():
+            if r.cold and r.cached and (cold := r.cold.compilation) and (cached := r.cached.compilation):
+                seconds = f"{format_seconds(cold.compile_seconds)} / {format_seconds(cached.compile_seconds)}"
+                left = (", ".join(cached.torch_ops) or "nothing") if cached.calls else "everything"
+                rows.append([name, r.engine, seconds, str(cached.kernels), left])
+    return _markdown(["", "engine", "compiling, cold / cached", "kernels", "left to PyTorch"], rows) if rows else ""
+
+
+def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---", *["---:"] * (len(headings) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, rule, *rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

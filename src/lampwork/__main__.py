@@ -1,0 +1,5 @@
+import sys
+
+from lampwork.cli import main
+
+sys.exit(main())
