@@ -438,6 +438,8 @@ def _quotient(index: Index, divisor: Index) -> Index:
     whole, rest = _split_multiples(index, divisor)
     if rest == 0 or _is_below(rest, divisor):
         return whole
+    if isinstance(rest, int) and isinstance(divisor, int):
+        return whole + rest // divisor
     if never_negative(divisor):
         if isinstance(rest, Quotient) and never_negative(rest.right):
             return whole + rest.left // (rest.right * divisor)
@@ -460,6 +462,8 @@ def _remainder(index: Index, divisor: Index) -> Index:
     _, rest = _split_multiples(index, divisor)
     if rest == 0 or _is_below(rest, divisor):
         return rest
+    if isinstance(rest, int) and isinstance(divisor, int):
+        return rest % divisor
     if never_negative(divisor):
         if isinstance(rest, Remainder) and _split_multiples(rest.right, divisor)[1] == 0:
             return rest.left % divisor
