@@ -1,0 +1,181 @@
+"""Operators that join, pad or rearrange tensors without computing on their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lampwork.ir.graph import Shape, axes_of
+from lampwork.ir.index import Index, maximum, minimum, never_negative
+from lampwork.lowering.registry import Call, Rule, lowers
+from lampwork.lowering.value import Number, Value, concat, constant, expect, overlay, padded, replaced, without
+from lampwork.lowering.views import from_the_front, slice_start
+
+
+@lowers("cat")
+def cat(call: Call, tensors: Sequence[Value], dim: int) -> Value:
+    # Eager skips a tensor of shape [0] whatever the rank of the others.
+    parts = [tensor.to(call.dtype) for tensor in tensors if tensor.shape != (0,)]
+    return concat(parts, parts[0].dim(dim)) if parts else constant(0, call.dtype, (0,))
+
+
+@lowers("stack")
+def stack(call: Call, tensors: Sequence[Value], dim: int) -> Value:
+    return concat([tensor.to(call.dtype).unsqueeze(dim) for tensor in tensors], dim % len(call.shape))
+
+
+@lowers("flip")
+def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    return x.flip(map(x.dim, dims))
+
+
+@lowers("roll")
+def roll(call: Call, x: Value, shifts: Sequence[Index], dims: Sequence[int]) -> Value:
+    if x.is_empty:
+        return x
+    if not dims:
+        return roll(call, x.reshape([x.count(range(x.ndim))]), shifts, [0]).reshape(x.shape)
+    expect(x.ndim and len(shifts) == len(dims), "eager raises")
+    subscripts = list(axes_of(x.shape))
+    for shift, dim in zip(shifts, map(x.dim, dims)):
+        subscripts[dim] = (subscripts[dim] + -shift % x.shape[dim]) % x.shape[dim]
+    return x.view(x.shape, subscripts)
+
+
+@lowers("repeat")
+def repeat(call: Call, x: Value, repeats: Shape) -> Value:
+    axes = axes_of(call.shape)[len(call.shape) - x.ndim :]
+    return x.view(call.shape, [] if x.is_empty else [axis % size for axis, size in zip(axes, x.shape)])
+
+
+@lowers("pixel_shuffle")
+def pixel_shuffle(call: Call, x: Value, factor: int) -> Value:
+    *outer, channel, row, column = axes_of(call.shape)
+    source_channel = (channel * factor + row % factor) * factor + column % factor
+    return x.view(call.shape, [*outer, source_channel, row // factor, column // factor])
+
+
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(call: Call, x: Value, factor: int) -> Value:
+    *outer, channel, row, column = axes_of(call.shape)
+    within = (row * factor + channel // factor % factor, column * factor + channel % factor)
+    return x.view(call.shape, [*outer, channel // (factor * factor), *within])
+
+
+@lowers("channel_shuffle")
+def channel_shuffle(call: Call, x: Value, groups: Index) -> Value:
+    axes = axes_of(x.shape)
+    return x.view(x.shape, replaced(axes, 1, axes[1] % groups * (x.shape[1] // groups) + axes[1] // groups))
+
+
+# Padding
+
+
+def _unpadded(shape: Shape, padding: Shape) -> list[Index]:
+    """Where each element of a padded tensor would be in the original. The padding starts at the last dimension."""
+    subscripts = list(axes_of(shape))
+    for from_the_end, before in enumerate(padding[::2]):
+        subscripts[-1 - from_the_end] -= before
+    return subscripts
+
+
+@lowers("constant_pad_nd")
+def constant_pad(call: Call, x: Value, padding: Shape, value: Number) -> Value:
+    return padded(x, call.shape, _unpadded(call.shape, padding), value)
+
+
+def _reflected(position: Index, size: Index) -> Index:
+    return size - 1 - maximum(size - 1 - maximum(position, -position), maximum(position, -position) - size + 1)
+
+
+def _replicated(position: Index, size: Index) -> Index:
+    return minimum(maximum(position, 0), size - 1)
+
+
+def _edge_padding(fold: Callable[[Index, Index], Index]) -> Rule:
+    def rule(call: Call, x: Value, padding: Shape) -> Value:
+        expect(all(map(never_negative, padding)) and x.dtype.name != "bool", "eager crops first, or raises")
+        subscripts = _unpadded(call.shape, padding)
+        for dim in range(x.ndim - len(padding) // 2, x.ndim):
+            if call.shape[dim] != x.shape[dim]:
+                subscripts[dim] = fold(subscripts[dim], x.shape[dim])
+        return x.view(call.shape, subscripts)
+
+    return rule
+
+
+lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(_edge_padding(_reflected))
+lowers("replication_pad1d replication_pad2d replication_pad3d")(_edge_padding(_replicated))
+
+
+# One tensor laid over another
+
+
+@lowers("tril")
+def tril(call: Call, x: Value, diagonal: Index) -> Value:
+    axes = axes_of(x.shape)
+    return overlay(x, x.full(0), [axes[-2] - axes[-1] + diagonal], axes)
+
+
+@lowers("triu")
+def triu(call: Call, x: Value, diagonal: Index) -> Value:
+    axes = axes_of(x.shape)
+    return overlay(x, x.full(0), [axes[-1] - axes[-2] - diagonal], axes)
+
+
+@lowers("slice_scatter")
+def slice_scatter(
+    call: Call, x: Value, patch: Value, dim: int, start: Index | None, end: Index | None, step: Index
+) -> Value:
+    dim, axes = x.dim(dim), axes_of(x.shape)
+    expect(patch.ndim == x.ndim and without(patch.shape, [dim]) == without(x.shape, [dim]), "sizes that may differ")
+    offset = axes[dim] - slice_start(start, x.shape[dim])
+    conditions = [offset, (patch.shape[dim] - 1) * step - offset, -(offset % step)]
+    return overlay(patch.to(x.dtype), x, conditions, replaced(axes, dim, offset // step))
+
+
+@lowers("select_scatter")
+def select_scatter(call: Call, x: Value, patch: Value, dim: int, position: Index) -> Value:
+    dim, axes = x.dim(dim), axes_of(x.shape)
+    expect(patch.shape == without(x.shape, [dim]), "sizes that may differ")
+    offset = axes[dim] - from_the_front(position, x.shape[dim])
+    return overlay(patch.to(x.dtype), x, [offset, -offset], without(axes, [dim]))
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(call: Call, x: Value, patch: Value, offset: int, first: int, second: int) -> Value:
+    first, second, axes = x.dim(first), x.dim(second), axes_of(x.shape)
+    expect(patch.shape[:-1] == without(x.shape, [first, second]), "sizes that may differ")
+    distance = axes[second] - axes[first] - offset
+    subscripts = (*without(axes, [first, second]), axes[first if offset >= 0 else second])
+    return overlay(patch.to(x.dtype), x, [distance, -distance], subscripts)
+
+
+@lowers("diag_embed")
+def diag_embed(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
+    return diagonal_scatter(call, constant(0, x.dtype, call.shape), x, offset, first, second)
+
+
+@lowers("slice_backward")
+def slice_backward(call: Call, grad: Value, sizes: Shape, dim: int, start: Index, end: Index, step: Index) -> Value:
+    return slice_scatter(call, constant(0, grad.dtype, call.shape), grad, dim, start, end, step)
+
+
+@lowers("select_backward")
+def select_backward(call: Call, grad: Value, sizes: Shape, dim: int, position: Index) -> Value:
+    return select_scatter(call, constant(0, grad.dtype, call.shape), grad, dim, position)
+
+
+@lowers("diagonal_backward")
+def diagonal_backward(call: Call, grad: Value, sizes: Shape, offset: int, first: int, second: int) -> Value:
+    return diag_embed(call, grad, offset, first, second)
+
+
+@lowers("block_diag")
+def block_diag(call: Call, tensors: Sequence[Value]) -> Value:
+    result, (row, column) = constant(0, call.dtype, call.shape), axes_of(call.shape)
+    for tensor in tensors:
+        block = tensor.to(call.dtype).reshape((1,) * (2 - tensor.ndim) + tensor.shape)
+        height, width = block.shape
+        result = overlay(block, result, [row, height - 1 - row, column, width - 1 - column], [row, column])
+        row, column = row - height, column - width
+    return result

@@ -1,0 +1,84 @@
+"""Copies, conversions, and tensors made from nothing. Their layout is in their spec, so a copy is no work here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import axes_of
+from lampwork.ir.index import Formula
+from lampwork.lowering.maths import fma
+from lampwork.lowering.registry import Call, lowers
+from lampwork.lowering.value import Number, Operand, Value, arange, constant, expect, iota, where
+
+
+@lowers("clone _to_copy")
+def convert(call: Call, x: Value) -> Value:
+    return x.to(call.dtype)
+
+
+@lowers("copy.default")
+def copy(call: Call, target: Value, source: Operand, non_blocking: bool) -> Value:
+    return source.to(call.dtype).expand(call.shape) if isinstance(source, Value) else target.full(source)
+
+
+@lowers("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
+def zeros(call: Call, *ignored: Any) -> Value:
+    return constant(0, call.dtype, call.shape)
+
+
+@lowers("ones ones_like new_ones")
+def ones(call: Call, *ignored: Any) -> Value:
+    return constant(1, call.dtype, call.shape)
+
+
+@lowers("full.default full_like new_full scalar_tensor fill")
+def full(call: Call, *args: Any) -> Value:
+    value = args[-1]
+    if not isinstance(value, Value):
+        return constant(value, call.dtype, call.shape)
+    expect(value.shape == (), "eager raises")
+    return value.to(call.dtype).expand(call.shape)
+
+
+@lowers("arange.default")
+def count_from_zero(call: Call, end: Number) -> Value:
+    return count(call, 0, end)
+
+
+@lowers("arange.start arange.start_step")
+def count(call: Call, start: Number, end: Number, step: Number = 1) -> Value:
+    expect(call.dtype is not DType.bool, "eager raises")
+    if isinstance(start, int | Formula) and isinstance(step, int | Formula):
+        return iota(call.shape, start + axes_of(call.shape)[0] * step).to(call.dtype)
+    expect(call.dtype.is_float, "eager truncates fractional bounds in ways of its own")
+    return fma(arange(call.shape[0]).to(DType.float64), step, start).to(call.dtype)
+
+
+@lowers("linspace.default")
+def linspace(call: Call, start: Number, end: Number, steps: int) -> Value:
+    """Each half is measured from its own end, as in eager."""
+    expect(call.dtype.is_float and not call.dtype.is_half and isinstance(steps, int), "eager rounds as it goes")
+    first, last = constant(start, call.dtype), constant(end, call.dtype)
+    if steps < 2:
+        return first.expand(call.shape)
+    step, position = (last - first) / (steps - 1), arange(steps)
+    rising, falling = (
+        fma(step, position.to(call.dtype), first),
+        fma(step, (position - (steps - 1)).to(call.dtype), last),
+    )
+    return where(position < steps // 2, rising, falling)
+
+
+@lowers("logspace.default")
+def logspace(call: Call, start: Number, end: Number, steps: int, base: float) -> Value:
+    expect(call.dtype.is_float and not call.dtype.is_half and isinstance(steps, int), "eager rounds as it goes")
+    first, last = (constant(bound, call.dtype).to(DType.float64) for bound in (start, end))
+    exponent = fma((last - first) / max(steps - 1, 1), arange(steps).to(DType.float64), first)
+    return exponent.full(base).map("pow", exponent).to(call.dtype)
+
+
+@lowers("eye")
+def eye(call: Call, *sizes: Number) -> Value:
+    row, column = axes_of(call.shape)
+    return iota(call.shape, row - column).eq(0).to(call.dtype)

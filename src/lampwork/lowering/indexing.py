@@ -1,0 +1,93 @@
+"""Reads at positions that a tensor gives. Each comes with the check that eager makes on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Gather, Shape, axes_of
+from lampwork.ir.index import Index, never_negative
+from lampwork.lowering.registry import Call, lowers
+from lampwork.lowering.value import Value, broadcast_shapes, expect, make, where
+
+
+def checked(call: Call, positions: Value, size: Index, *, from_the_end: bool = False) -> Value:
+    """Positions as int64. Only some operators count negative ones from the end."""
+    expect(positions.dtype in (DType.int64, DType.int32), "eager raises, or takes a mask")
+    positions = positions.to(DType.int64)
+    call.require((positions >= (-size if from_the_end else 0)) & (positions < size))
+    return where(positions < 0, positions + size, positions) if from_the_end else positions
+
+
+def gather(x: Value, shape: Shape, places: Sequence[Index | Value]) -> Value:
+    """`x[places]`, where each place is a formula over the axes of `shape`, or positions that broadcast to it."""
+    positions = [place.expand(shape) for place in places if isinstance(place, Value)]
+    subscripts = tuple(None if isinstance(place, Value) else place for place in places)
+    return make(Gather(subscripts), [x, *positions], shape, x.dtype)
+
+
+def at_least_1d(x: Value) -> Value:
+    return x if x.ndim else x.unsqueeze(0)
+
+
+def expect_within(inner: Shape, outer: Shape, but: int | None = None) -> None:
+    expect(len(inner) == len(outer), "eager may raise")
+    expect(all(dim == but or never_negative(outer[dim] - size) for dim, size in enumerate(inner)), "eager may raise")
+
+
+@lowers("embedding")
+def embedding(call: Call, table: Value, rows: Value, padding_row: Index, by_frequency: bool, sparse: bool) -> Value:
+    expect(table.ndim == 2 and not table.is_empty, "eager may raise")
+    return gather(table, call.shape, [checked(call, rows, table.shape[0]).unsqueeze(-1), axes_of(call.shape)[-1]])
+
+
+@lowers("index_select")
+def index_select(call: Call, x: Value, dim: int, positions: Value) -> Value:
+    expect(positions.ndim < 2 and not x.is_empty and (x.ndim or positions.shape in ((), (1,))), "eager may raise")
+    dim, x, shape = x.dim(dim), at_least_1d(x), call.shape or (1,)
+    places: list[Index | Value] = list(axes_of(shape))
+    places[dim] = checked(call, at_least_1d(positions), x.shape[dim]).spread(shape, [dim])
+    return gather(x, shape, places).reshape(call.shape)
+
+
+@lowers("gather")
+def gather_along(call: Call, x: Value, dim: int, positions: Value, *, sparse_grad: bool = False) -> Value:
+    dim, x, positions = x.dim(dim), at_least_1d(x), at_least_1d(positions)
+    expect_within(positions.shape, x.shape, but=dim)
+    places: list[Index | Value] = list(axes_of(positions.shape))
+    places[dim] = checked(call, positions, x.shape[dim])
+    return gather(x, positions.shape, places).reshape(call.shape)
+
+
+@lowers("take")
+def take(call: Call, x: Value, positions: Value) -> Value:
+    expect(positions.dtype is DType.int64, "eager raises")
+    size = x.count(range(x.ndim))
+    return gather(x.reshape([size]), call.shape, [checked(call, positions, size, from_the_end=True)])
+
+
+def advanced_places(call: Call, x: Value, indices: Sequence[Value | None]) -> tuple[Shape, list[Index | Value]]:
+    """The shape of `x[indices]`, and the place in `x` of each of its elements.
+
+    As in NumPy, the dimensions that the index tensors broadcast to replace the indexed ones if those are adjacent, and
+    otherwise come first.
+    """
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    expect(given and len(indices) <= x.ndim and not x.is_empty, "eager may raise")
+    block = reduce(broadcast_shapes, [index.shape for index in given.values()])
+    expect(0 not in block or all(index.is_empty for index in given.values()), "positions that eager may not check")
+    others = [dim for dim in range(x.ndim) if dim not in given]
+    before = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    shape = (*[x.shape[dim] for dim in others[:before]], *block, *[x.shape[dim] for dim in others[before:]])
+    axes = axes_of(shape)
+    places: dict[int, Index | Value] = dict(zip(others, axes[:before] + axes[before + len(block) :]))
+    for dim, index in given.items():
+        positions = checked(call, index, x.shape[dim], from_the_end=True)
+        places[dim] = positions.expand(block).spread(shape, range(before, before + len(block)))
+    return shape, [places[dim] for dim in range(x.ndim)]
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+    return gather(x, *advanced_places(call, x, indices))

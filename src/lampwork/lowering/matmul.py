@@ -1,0 +1,79 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Matmul, axes_of
+from lampwork.lowering.registry import Call, lowers
+from lampwork.lowering.value import Number, Value, constant, expect, make, replaced
+
+
+def matmul(left: Value, right: Value) -> Value:
+    """Of operands with the same batch dimensions. The half types give float32."""
+    expect(left.dtype is right.dtype and left.dtype is not DType.bool, "eager raises")
+    expect(left.ndim > 1 and right.shape[:-1] == (*left.shape[:-2], left.shape[-1]), "sizes that may differ")
+    left, right, shape = left.widen(), right.widen(), (*left.shape[:-1], right.shape[-1])
+    if left.is_empty:
+        return constant(0, left.dtype, shape)
+    if left.dtype.is_float:
+        return make(Matmul(), [left, right], shape, left.dtype)
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum([left.ndim - 1])
+
+
+def _accumulated(start: Value, product: Value, dtype: DType, beta: Number, alpha: Number) -> Value:
+    """`beta * start + alpha * product`, where a beta of zero hides even a NaN in `start`."""
+    expect(start.dtype is dtype, "eager raises")
+    expect(dtype.is_float or not (isinstance(beta, float) or isinstance(alpha, float)), "a float factor for integers")
+    expect(alpha != 0, "whether NaN survives a zero alpha depends on the BLAS")
+    product = product if alpha == 1 else product * alpha
+    if beta == 0:
+        return product
+    return product + (start.widen() if beta == 1 else start.widen() * beta).expand(product.shape)
+
+
+@lowers("mm.default bmm.default")
+def mm(call: Call, left: Value, right: Value) -> Value:
+    return matmul(left, right)
+
+
+@lowers("mv")
+def mv(call: Call, matrix: Value, vector: Value) -> Value:
+    return matmul(matrix, vector.unsqueeze(1)).select(1, 0)
+
+
+@lowers("dot vdot")
+def dot(call: Call, left: Value, right: Value) -> Value:
+    expect(left.dtype is right.dtype is not DType.bool and left.shape == right.shape, "eager raises")
+    return (left.widen() * right.widen()).sum([0])
+
+
+@lowers("addmm.default baddbmm.default")
+def addmm(call: Call, start: Value, left: Value, right: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
+    return _accumulated(start, matmul(left, right), left.dtype, beta, alpha)
+
+
+@lowers("addmv")
+def addmv(call: Call, start: Value, matrix: Value, vector: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
+    return _accumulated(start, mv(call, matrix, vector), matrix.dtype, beta, alpha)
+
+
+@lowers("addbmm")
+def addbmm(call: Call, start: Value, left: Value, right: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
+    return _accumulated(start, matmul(left, right).sum([0]), left.dtype, beta, alpha)
+
+
+@lowers("addr")
+def addr(call: Call, start: Value, column: Value, row: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
+    expect(column.dtype is row.dtype is not DType.bool and bool not in (type(beta), type(alpha)), "eager may raise")
+    return _accumulated(start, column.widen().unsqueeze(1) * row.widen(), column.dtype, beta, alpha)
+
+
+@lowers("linalg_cross")
+def cross(call: Call, left: Value, right: Value, *, dim: int = -1) -> Value:
+    expect(left.dtype is right.dtype is not DType.bool and left.ndim == right.ndim, "eager raises")
+    dim, axes = left.dim(dim), axes_of(call.shape)
+
+    def turned(x: Value, by: int) -> Value:
+        return x.widen().expand(call.shape).view(call.shape, replaced(axes, dim, (axes[dim] + by) % 3))
+
+    return turned(left, 1) * turned(right, 2) - turned(left, 2) * turned(right, 1)
