@@ -4,12 +4,18 @@ import ctypes
 import re
 
 import numpy as np
+import pytest
 
 from lampwork.codegen.cpu import elements
 from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.llvm import object_code
+from lampwork.codegen.cpu.target import runnable_targets, target_named
 from lampwork.codegen.cpu.values import I64, POINTER
 from lampwork.runtime.loader import Library, ObjectCode
+
+on_each_target = pytest.mark.parametrize(
+    "target", [target_named(name) for name in runnable_targets()], ids=lambda target: target.name
+)
 
 
 def numpy_type(dtype):

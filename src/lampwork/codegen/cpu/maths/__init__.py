@@ -1,34 +1,54 @@
-"""Mathematical functions on vectors of any length. `docs/numerics.md` gives their accuracy."""
+"""Mathematical functions on vectors of any length."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from lampwork.codegen.cpu.maths import error_function, exponential, logarithm, trigonometric
+from lampwork.codegen.cpu.maths import angles, error_function, exponential, logarithm, trigonometric, widened
 from lampwork.codegen.cpu.maths.exponential import exp_of_nonpositive
-from lampwork.codegen.cpu.maths.floats import SINGLE, format_of, from_library
+from lampwork.codegen.cpu.maths.floats import from_library
 from lampwork.codegen.cpu.values import Value
 
-__all__ = ["evaluate", "exp_of_nonpositive"]
+__all__ = ["FUNCTIONS", "evaluate", "exp_of_nonpositive"]
 
-_FLOAT32: dict[str, Callable[..., Value]] = {
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "tanh": exponential.tanh,
-    "log": logarithm.log,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
-    "log1p": logarithm.log1p,
-    "erf": error_function.erf,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
+
+class Function(NamedTuple):
+    emit: Callable[..., Value]
+    # For each width of float that it serves, the largest error on any target, in units in the last place.
+    ulps: dict[int, float]
+
+
+FUNCTIONS = {
+    "exp": Function(exponential.exp, {32: 1.5, 64: 1.5}),
+    "exp2": Function(exponential.exp2, {32: 1.5, 64: 1.5}),
+    "expm1": Function(exponential.expm1, {32: 2, 64: 2.5}),
+    "exp_of_nonpositive": Function(exp_of_nonpositive, {32: 2.5, 64: 1.5}),
+    "tanh": Function(exponential.tanh, {32: 3, 64: 3}),
+    "log": Function(logarithm.log, {32: 1, 64: 1.5}),
+    "log2": Function(logarithm.log2, {32: 2, 64: 2.5}),
+    "log10": Function(logarithm.log10, {32: 2.5, 64: 2.5}),
+    "log1p": Function(logarithm.log1p, {32: 1.5, 64: 2}),
+    "erf": Function(error_function.erf, {32: 4.5, 64: 2}),
+    "sin": Function(trigonometric.sin, {32: 2, 64: 2.5}),
+    "cos": Function(trigonometric.cos, {32: 2, 64: 2.5}),
+    "tan": Function(trigonometric.tan, {32: 4, 64: 4.5}),
+    "asin": Function(angles.asin, {32: 3}),
+    "acos": Function(angles.acos, {32: 3}),
+    "atan": Function(angles.atan, {32: 2}),
+    "atan2": Function(angles.atan2, {32: 2.5}),
+    "sinh": Function(widened.sinh, {32: 0.501}),
+    "cosh": Function(widened.cosh, {32: 0.501}),
+    "asinh": Function(widened.asinh, {32: 0.501}),
+    "acosh": Function(widened.acosh, {32: 0.501}),
+    "atanh": Function(widened.atanh, {32: 0.501}),
+    "hypot": Function(widened.hypot, {32: 0.501}),
+    "pow": Function(widened.power, {32: 0.501}),
 }
 
 
 def evaluate(name: str, *operands: Value) -> Value:
     """The function that C calls by this name: our own where we have one, and else the C library's, lane by lane."""
-    if format_of(operands[0]) is SINGLE and name in _FLOAT32:
-        return _FLOAT32[name](*operands)
+    if name in FUNCTIONS and operands[0].type.bits in FUNCTIONS[name].ulps:
+        return FUNCTIONS[name].emit(*operands)
     return from_library(name, *operands)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from lampwork.codegen.cpu.maths import coefficients
-from lampwork.codegen.cpu.maths.floats import at_least, at_most, polynomial
+from lampwork.codegen.cpu.maths.exponential import exp_of_nonpositive
+from lampwork.codegen.cpu.maths.floats import SINGLE, at_least, at_most, format_of, magnitude, polynomial, with_sign_of
 from lampwork.codegen.cpu.values import Value
 
 
 def erf(x: Value) -> Value:
+    return _in_one_piece(x) if format_of(x) is SINGLE else _in_two_pieces(x)
+
+
+def _in_one_piece(x: Value) -> Value:
     """y / sqrt(1 + y^2) for an odd polynomial y.
 
     One formula covers the whole range, because the result depends less and less on y as y grows. It never exceeds 1
@@ -15,5 +20,15 @@ def erf(x: Value) -> Value:
     """
     b = x.builder
     x = at_most(at_least(x, -6.0), 6.0)
-    y = x * polynomial(x * x, coefficients.ERF)
+    y = x * polynomial(x * x, coefficients.ERF_ODDS[32])
     return y / b.intrinsic("sqrt", b.fma(y, y, 1.0))
+
+
+def _in_two_pieces(x: Value) -> Value:
+    b = x.builder
+    size = at_most(magnitude(x), 6.0)
+    square = size * size
+    small = b.fma(size, polynomial(square, coefficients.ERF_SMALL[64]), size)
+    scaled_complement = polynomial((size - 3.0) / (size + 3.0), coefficients.ERF_LARGE[64])
+    large = b.fma(exp_of_nonpositive(-square), -scaled_complement, 1.0)
+    return with_sign_of(x, b.select(size < 1.0, small, large))

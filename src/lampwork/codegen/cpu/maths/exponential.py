@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
+from decimal import Context, Decimal
+from fractions import Fraction
 
 from lampwork.codegen.cpu.maths import coefficients
 from lampwork.codegen.cpu.maths.floats import (
-    SINGLE,
     at_least,
     at_most,
     bits_of,
     format_of,
-    from_library,
     magnitude,
     polynomial,
     with_sign_of,
@@ -21,45 +21,45 @@ from lampwork.codegen.cpu.values import Value
 LN2 = math.log(2)
 # The first part is short, so that its product with an exponent is exact even without a fused multiply-add.
 LN2_HIGH = round(LN2 * 2**15) / 2**15
-LN2_LOW = LN2 - LN2_HIGH
+LN2_LOW = float(Fraction(Decimal(2).ln(Context(prec=40))) - Fraction(LN2_HIGH))
 
 
 def exp(x: Value) -> Value:
-    k, r = _reduce(at_most(at_least(x, -104.0), 89.0), 2 * SINGLE.bias)
-    return _scale_in_two_steps(polynomial(r, (1.0, 1.0, *coefficients.EXP)), k)
+    form = format_of(x)
+    k, r = _reduce(at_most(at_least(x, form.underflow * LN2), form.overflow * LN2), 2 * form.bias)
+    return _scale_in_two_steps(polynomial(r, (1.0, 1.0, *coefficients.EXP[x.type.bits])), k)
 
 
 def exp2(x: Value) -> Value:
-    x = at_most(at_least(x, -151.0), 129.0)
-    rounder = SINGLE.rounder + 2 * SINGLE.bias
+    form = format_of(x)
+    x = at_most(at_least(x, form.underflow), form.overflow)
+    rounder = form.rounder + 2 * form.bias
     k = x + rounder
-    return _scale_in_two_steps(polynomial(x - (k - rounder), (1.0, *coefficients.EXP2)), k)
+    return _scale_in_two_steps(polynomial(x - (k - rounder), (1.0, *coefficients.EXP2[x.type.bits])), k)
 
 
 def exp_of_nonpositive(x: Value) -> Value:
     """A shorter `exp` for softmax. It gives zero in place of the smallest results, and so never a denormal."""
     form = format_of(x)
-    if form is not SINGLE:
-        return from_library("exp", x)
     # Twice the polynomial is above 1, so its product with half of 2^k is normal until that half's bits are all zero.
     k, r = _reduce(at_least(x, (1 - form.bias) * LN2), form.bias - 1)
-    return polynomial(r, [2 * c for c in (1.0, *coefficients.EXP_SHORT)]) * _power_of_two(k)
+    return polynomial(r, [2 * c for c in (1.0, *coefficients.EXP_SHORT[x.type.bits])]) * _power_of_two(k)
 
 
 def expm1(x: Value) -> Value:
-    b = x.builder
+    b, form = x.builder, format_of(x)
     # Half of 2^k is finite even where 2^k is not.
-    k, r = _reduce(at_most(at_least(x, -20.0), 89.0), SINGLE.bias - 1)
+    k, r = _reduce(at_most(at_least(x, -40.0), form.overflow * LN2), form.bias - 1)
     half_scale = _power_of_two(k)
     half = b.fma(half_scale, _expm1_near_zero(r), half_scale - 0.5)
-    return b.select(magnitude(x) < 2.0**-25, x, half + half)
+    return b.select(magnitude(x) < 2.0 ** -(form.fraction_bits + 2), x, half + half)
 
 
 def tanh(x: Value) -> Value:
     """q / (q + 2), where q = expm1(2|x|). It never exceeds 1, and reaches it exactly."""
-    b = x.builder
-    size = at_most(magnitude(x), 10.0)
-    doubled, rounder = size + size, SINGLE.rounder + SINGLE.bias
+    b, form = x.builder, format_of(x)
+    size = at_most(magnitude(x), 20.0)
+    doubled, rounder = size + size, form.rounder + form.bias
     k = b.fma(doubled, 1 / LN2, rounder)
     # One part of ln 2 will do: the result depends on r less and less as k grows.
     r = b.fma(k - rounder, -LN2, doubled)
@@ -78,7 +78,7 @@ def _reduce(x: Value, bias: int) -> tuple[Value, Value]:
 
 
 def _expm1_near_zero(r: Value) -> Value:
-    return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1), r)
+    return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1[r.type.bits]), r)
 
 
 def _power_of_two(biased: Value) -> Value:

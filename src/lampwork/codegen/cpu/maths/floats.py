@@ -20,6 +20,16 @@ class Format(NamedTuple):
         return 1.5 * 2.0**self.fraction_bits
 
     @property
+    def underflow(self) -> float:
+        """Two to this power rounds to zero."""
+        return -self.bias - self.fraction_bits - 1
+
+    @property
+    def overflow(self) -> float:
+        """Two to this power is infinite."""
+        return self.bias + 1.25
+
+    @property
     def sign_bit(self) -> int:
         return 1 << (self.real.bits - 1)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from decimal import Context, Decimal
+from fractions import Fraction
 
 from lampwork.codegen.cpu.maths import coefficients
 from lampwork.codegen.cpu.maths.exponential import LN2, LN2_HIGH, LN2_LOW
-from lampwork.codegen.cpu.maths.floats import bits_of, format_of, polynomial
+from lampwork.codegen.cpu.maths.floats import SINGLE, Format, bits_of, format_of, polynomial
 from lampwork.codegen.cpu.values import I32, Value
 
 _LOG10_2_HIGH = round(math.log10(2) * 2**16) / 2**16
-_LOG10_2_LOW = math.log10(2) - _LOG10_2_HIGH
+_LOG10_2_LOW = float(Fraction(Decimal(2).log10(Context(prec=40))) - Fraction(_LOG10_2_HIGH))
 
 
 def log(x: Value) -> Value:
@@ -26,7 +28,7 @@ def log2(x: Value) -> Value:
 def log10(x: Value) -> Value:
     b = x.builder
     e, f = _split(x)
-    factor = 1 / math.log(10)
+    factor = math.log10(math.e)
     small = b.fma(f, factor, b.fma(f * f, _tail(f, factor), e * _LOG10_2_LOW))
     return _with_edges(x, b.fma(e, _LOG10_2_HIGH, small))
 
@@ -38,7 +40,7 @@ def log1p(x: Value) -> Value:
     # f = x / 2^e + (1 / 2^e - 1) keeps the digits of x that 1 + x drops. 4 / 2^e is normal for every e.
     scaled = (bits_of(x) - field).bits_as(form.real)
     four_scaled = (((form.bias + 2) << form.fraction_bits) - field).bits_as(form.real)
-    result = _natural(_exponent(field, x), scaled + b.fma(four_scaled, 0.25, -1.0))
+    result = _natural(_exponent(field, form), scaled + b.fma(four_scaled, 0.25, -1.0))
     return b.select(x.equals(0.0), x, _with_edges(whole, result))
 
 
@@ -47,7 +49,7 @@ def _split(x: Value) -> tuple[Value, Value]:
     denormal = x < 2.0 ** (1 - form.bias)
     normal = b.select(denormal, x * 2.0**form.fraction_bits, x)
     field = _exponent_field(normal)
-    e = _exponent(field, x) - b.select(denormal, b.constant(form.fraction_bits, x.type), 0.0)
+    e = _exponent(field, form) - b.select(denormal, b.constant(form.fraction_bits, x.type), 0.0)
     return e, (bits_of(normal) - field).bits_as(form.real) - 1.0
 
 
@@ -59,8 +61,7 @@ def _exponent_field(x: Value) -> Value:
     return (bits_of(x) - root_half) & -one
 
 
-def _exponent(field: Value, like: Value) -> Value:
-    form = format_of(like)
+def _exponent(field: Value, form: Format) -> Value:
     # Through the top 32 bits, since AVX2 can neither shift 64-bit lanes with their sign nor convert them.
     dropped = form.real.bits - 32
     top = field.builder.binary("lshr", field, dropped).to(I32) if dropped else field
@@ -69,7 +70,13 @@ def _exponent(field: Value, like: Value) -> Value:
 
 def _tail(f: Value, factor: float = 1.0) -> Value:
     """(log(1 + f) - f) / f^2, times a factor."""
-    return polynomial(f, [factor * c for c in coefficients.LOG])
+    if format_of(f) is SINGLE:
+        return polynomial(f, [factor * c for c in coefficients.LOG[32]])
+    # log(1 + f) = 2 atanh(s). That costs a division, and a third as many terms.
+    b, reciprocal = f.builder, 1.0 / (f + 2.0)
+    s = f * reciprocal
+    series = polynomial(s * s, [factor * c for c in coefficients.ATANH[64]])
+    return b.fma(s, b.fma(reciprocal * reciprocal, series, factor / 2), -factor / 2)
 
 
 def _natural(e: Value, f: Value) -> Value:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from lampwork.codegen.cpu.maths import coefficients
-from lampwork.codegen.cpu.maths.floats import SINGLE, bits_of, from_library, magnitude, polynomial
-from lampwork.codegen.cpu.values import F32, F64, Cell, Value
+from lampwork.codegen.cpu.maths.floats import bits_of, format_of, from_library, magnitude, polynomial
+from lampwork.codegen.cpu.values import F64, Cell, Value
 
 # Beyond this, the parts of pi below are too few, and the C library takes over.
 _LARGEST_REDUCED = 2.0**17
-_HALF_PI_TIMES_2_TO_100 = 0x1921FB54442D18469898CC5170
+_HALF_PI_TIMES_2_TO_180 = 0x1921FB54442D18469898CC51701B839A252049C1114CF9
 
 
 def sin(x: Value) -> Value:
@@ -30,36 +30,37 @@ def tan(x: Value) -> Value:
 
 def _half_pi_in_parts(*widths: int) -> list[float]:
     """Positive numbers of so many bits each. A negative part would turn the remainder of -0 into +0."""
-    rest, parts = _HALF_PI_TIMES_2_TO_100, []
+    rest, parts = _HALF_PI_TIMES_2_TO_180, []
     for width in widths:
         dropped = rest.bit_length() - width
-        parts.append(math.ldexp(rest >> dropped, dropped - 100))
+        parts.append(math.ldexp(rest >> dropped, dropped - 180))
         rest &= (1 << dropped) - 1
     return parts
 
 
 def _reduce(x: Value) -> tuple[Value, Value]:
     """x = n pi/2 + r. Returns an integer whose two low bits are those of n, and r."""
-    b = x.builder
-    rounded = b.fma(x, 2 / math.pi, SINGLE.rounder)
-    n, r = rounded - SINGLE.rounder, x
+    b, form = x.builder, format_of(x)
+    rounded = b.fma(x, 2 / math.pi, form.rounder)
+    n, r = rounded - form.rounder, x
     if b.target.has_fma:
-        parts = _half_pi_in_parts(24, 24, 24)
+        parts = _half_pi_in_parts(*[form.fraction_bits + 1] * 3)
     else:
-        n, r, parts = n.to(F64), r.to(F64), _half_pi_in_parts(33, 53)
+        # Short parts have exact products with n.
+        n, r, parts = n.to(F64), r.to(F64), _half_pi_in_parts(*[36] * (form.real.bits // 32), 53)
     for part in parts:
         r = b.fma(n, -part, r)
-    return bits_of(rounded), r.to(F32)
+    return bits_of(rounded), r.to(form.real)
 
 
 def _sine(quadrant: Value, r: Value) -> Value:
-    b = r.builder
+    b, form, bits = r.builder, format_of(r), r.type.bits
     square = r * r
     # Adding zero makes a cube of -0 positive, which is what keeps the sign of sin(-0).
-    sine = b.fma(b.fma(square, r, 0.0), polynomial(square, coefficients.SIN), r)
-    cosine = polynomial(square, (1.0, *coefficients.COS))
-    unsigned = b.select((quadrant << 31) < 0, cosine, sine)
-    return (bits_of(unsigned) ^ ((quadrant << 30) & SINGLE.sign_bit)).bits_as(F32)
+    sine = b.fma(b.fma(square, r, 0.0), polynomial(square, coefficients.SIN[bits]), r)
+    cosine = polynomial(square, (1.0, *coefficients.COS[bits]))
+    unsigned = b.select((quadrant << (bits - 1)) < 0, cosine, sine)
+    return (bits_of(unsigned) ^ ((quadrant << (bits - 2)) & form.sign_bit)).bits_as(form.real)
 
 
 def _unless_huge(name: str, x: Value, ordinary: Value) -> Value:

@@ -1,0 +1,39 @@
+"""The inverse trigonometric functions in float32, each as the angle of a point."""
+
+from __future__ import annotations
+
+import math
+
+from lampwork.codegen.cpu.maths import coefficients
+from lampwork.codegen.cpu.maths.floats import bits_of, magnitude, polynomial, with_sign_of
+from lampwork.codegen.cpu.values import Value
+
+
+def atan2(y: Value, x: Value) -> Value:
+    b = x.builder
+    across, up = magnitude(x), magnitude(y)
+    steep = up > across
+    slope = b.select(steep, across, up) / b.select(steep, up, across)
+    # Two zeros have the slope 0, and two infinities the slope 1.
+    slope = b.select(across.equals(up), b.select(up > 0.0, b.constant(1.0, x.type), 0.0), slope)
+    square = slope * slope
+    angle = b.fma(square * slope, polynomial(square, coefficients.ATAN[32]), slope)
+    angle = b.select(steep, math.pi / 2 - angle, angle)
+    return with_sign_of(y, b.select(bits_of(x) < 0, math.pi - angle, angle))
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, x.builder.constant(1.0, x.type))
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, _other_side(x))
+
+
+def acos(x: Value) -> Value:
+    return atan2(_other_side(x), x)
+
+
+def _other_side(x: Value) -> Value:
+    b = x.builder
+    return b.intrinsic("sqrt", b.fma(-x, x, 1.0) if b.target.has_fma else (1.0 - x) * (1.0 + x))
