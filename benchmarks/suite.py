@@ -86,7 +86,10 @@ def _by_engine(results: Results, cell: Callable[[Result], str]) -> str:
 
 
 def _steady(result: Result) -> str:
-    return "failed" if result.failure else f"{format_seconds(result.steady_seconds)} ({result.speedup:.2f}x)"
+    if result.failure:
+        return "failed"
+    caveat = ", on a busy machine" if result.disturbed else ""
+    return f"{format_seconds(result.steady_seconds)} ({result.speedup:.2f}x{caveat})"
 
 
 def _two_calls(start: Start | None) -> str:
@@ -118,7 +121,7 @@ def _compilations(results: Results) -> str:
         for r in row.values():
             if r.cold and r.cached and (cold := r.cold.compilation) and (cached := r.cached.compilation):
                 seconds = f"{format_seconds(cold.compile_seconds)} / {format_seconds(cached.compile_seconds)}"
-                left = (", ".join(cached.torch_ops) or "nothing") if cached.calls else "everything"
+                left = (", ".join(cached.torch_ops) or "nothing") if cached.ran else "everything"
                 rows.append([name, r.engine, seconds, str(cached.kernels), left])
     return _markdown(["", "engine", "compiling, cold / cached", "kernels", "left to PyTorch"], rows) if rows else ""
 

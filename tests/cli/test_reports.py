@@ -22,7 +22,17 @@ def test_the_table_shows_the_figures_and_what_was_left_to_pytorch():
 
 
 def test_the_table_says_when_eager_was_compared_with_itself():
-    assert "no compiled program ran" in format_table(report(1, calls=0))
+    assert "no compiled kernel ran" in format_table(report(1, calls=0))
+
+
+def test_a_busy_machine_is_reported_but_one_bad_round_is_not():
+    def peer(name, waiting):
+        return Result(name, steady_seconds=0.016, speedup=1.0, round_waiting=waiting)
+
+    measured = report(2, peer("inductor", [0.0, 0.6, 0.5]), peer("openvino", [0.0, 0.6, 0.01]))
+    assert "inductor: its threads had to wait" in format_table(measured)
+    assert "openvino: its threads" not in format_table(measured)
+    assert "| 16.0 ms (1.00x, on a busy machine) | 16.0 ms (1.00x) |" in summarise({"bert": measured})
 
 
 def test_geometric_means_cover_all_the_models_and_only_them():

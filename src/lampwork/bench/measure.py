@@ -101,7 +101,9 @@ class _Bench:
             # Each round starts with another engine, so that none always has the same place.
             for name in (names[(number + turn) % len(names)] for turn in range(len(names))):
                 with self.noting_failure(name):
-                    self.results[name].round_seconds.append(self._running[name].call(Worker.take_turn))
+                    seconds, waiting = self._running[name].call(Worker.take_turn)
+                    self.results[name].round_seconds.append(seconds)
+                    self.results[name].round_waiting.append(waiting)
 
         eager = self.results["eager"]
         if eager.failure:

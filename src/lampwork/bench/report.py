@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import json
+import statistics
 from dataclasses import asdict, dataclass, field
 
 from lampwork.bench.engines import ENGINES
+
+# A thread that loses its core stalls the rest at each barrier, so even this much can double an engine's time.
+_TOLERABLE_WAITING = 0.1
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,10 @@ class Compilation:
     compile_seconds: float
     kernels: int
     torch_ops: list[str]
+
+    @property
+    def ran(self) -> bool:
+        return bool(self.calls and self.kernels)
 
 
 @dataclass(frozen=True)
@@ -39,8 +47,14 @@ class Result:
     steady_seconds: float | None = None
     speedup: float | None = None
     round_seconds: list[float] = field(default_factory=list)
+    round_waiting: list[float] = field(default_factory=list)  # seconds that threads waited for a core, per second
     cold: Start | None = None
     cached: Start | None = None
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether so many turns were short of cores that the median means little."""
+        return bool(self.round_waiting) and statistics.median(self.round_waiting) > _TOLERABLE_WAITING
 
 
 @dataclass(frozen=True)

@@ -48,11 +48,13 @@ def _row(result: Result) -> list[str]:
 
 
 def _notes(result: Result) -> Iterator[str]:
+    if result.disturbed:
+        yield "its threads had to wait for cores, so its steady time is unreliable: is the machine busy?"
     if result.failure:
         yield result.failure
     elif result.cold and result.cached and (cold := result.cold.compilation) and (cached := result.cached.compilation):
-        if not cached.calls:
-            yield "no compiled program ran, so these figures are eager PyTorch's"
+        if not cached.ran:
+            yield "no compiled kernel ran, so these figures are PyTorch's"
             return
         yield (
             f"{_count(cached.kernels, 'kernel')} in {_count(cached.versions, 'version')}, compiled in "

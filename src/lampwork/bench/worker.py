@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lampwork.bench import memory
+from lampwork.bench import usage
 from lampwork.bench.accuracy import vary
 from lampwork.bench.engines import ENGINES, ExportedEngine, TorchEngine
 from lampwork.bench.report import Compilation, Start
@@ -78,7 +78,7 @@ class Worker:
         workload = _load_for_inference(target)
         began = _begin()
         engine.export(workload.export(), folder)
-        return time.perf_counter() - began, memory.peak_bytes()
+        return time.perf_counter() - began, usage.peak_bytes()
 
     def examples(self) -> list[np.ndarray]:
         from lampwork.bench.workload import arrays_in
@@ -101,24 +101,26 @@ class Worker:
     def run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return list(self._run_on(inputs))
 
-    def take_turn(self) -> float:
-        """The median seconds of a call, over a short burst."""
+    def take_turn(self) -> tuple[float, float]:
+        """Over a short burst: the median seconds of a call, and the share of the time spent waiting for a core."""
         self._call()  # another engine has had the caches, and our threads are asleep
         seconds: list[float] = []
+        waited_before = usage.seconds_waiting_for_a_core()
         ends = time.perf_counter() + _TURN_SECONDS
         while (began := time.perf_counter()) < ends or not seconds:
             self._call()
             seconds.append(time.perf_counter() - began)
-        return statistics.median(seconds)
+        waited = max(0.0, usage.seconds_waiting_for_a_core() - waited_before)
+        return statistics.median(seconds), waited / sum(seconds)
 
     def footprint(self) -> tuple[int | None, Compilation | None]:
         """The peak memory so far, and what Lampwork has compiled."""
         if self._compiled_by_us is None:
-            return memory.peak_bytes(), None
+            return usage.peak_bytes(), None
         import lampwork
 
         versions = lampwork.versions(self._compiled_by_us)
-        return memory.peak_bytes(), Compilation(
+        return usage.peak_bytes(), Compilation(
             versions=len(versions),
             calls=sum(version.calls for version in versions),
             compile_seconds=sum(version.compile_seconds for version in versions),
@@ -144,7 +146,7 @@ def _load_for_inference(target: Target) -> Workload:
 
 
 def _begin() -> float:
-    memory.reset_peak()
+    usage.reset_peak()
     return time.perf_counter()
 
 

@@ -1,4 +1,4 @@
-"""The high-water mark of this process's resident memory."""
+"""What the operating system knows of this process: its peak resident memory, and its waits for a core."""
 
 from __future__ import annotations
 
@@ -24,3 +24,12 @@ def peak_bytes() -> int | None:
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return None
+
+
+def seconds_waiting_for_a_core() -> float:
+    """How long this process's threads have been ready to run but not running, in all. Only Linux tells."""
+    nanoseconds = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has ended
+            nanoseconds += int(path.read_text().split()[1])
+    return nanoseconds / 1e9
