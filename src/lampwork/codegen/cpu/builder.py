@@ -43,18 +43,24 @@ class Builder:
         self.target = target
         self.name = name
         self.parameters = [Value(self, type_, f"%p{number}", 0) for number, type_ in enumerate(parameters)]
+        self.result: Value | None = None
         self._returns = returns
         self._scopes = [_Scope("entry", 0)]
         self._declarations: dict[str, str] = {}
         self._names = 0
 
-    def finish(self, result: Value | None = None) -> str:
+    @property
+    def imports(self) -> tuple[str, ...]:
+        """The functions that must be linked with this one."""
+        return tuple(name for name in self._declarations if not name.startswith("llvm."))
+
+    def finish(self) -> str:
         """The text of a module that holds the function."""
         [scope] = self._scopes
         signature = f"{self._returns} @{self.name}({', '.join(map(str, self.parameters))})"
         # Without the width, LLVM splits 512-bit vectors in two on processors that prefer 256 bits.
         attributes = f'nounwind "min-legal-vector-width"="{self.target.vector_bytes * 8}"'
-        body = "\n".join([*scope.lines, f"  ret {'void' if result is None else result}"])
+        body = "\n".join([*scope.lines, f"  ret {'void' if self.result is None else self.result}"])
         return "\n".join([*self._declarations.values(), f"define {signature} {attributes} {{\nentry:\n{body}\n}}\n"])
 
     # Instructions
@@ -143,6 +149,10 @@ class Builder:
         """`left if left > right else right`, so `right` if either is NaN."""
         left, right = self.unify(left, right)
         return self.select(left > right, left, right)
+
+    def ceil_div(self, dividend: int | Value, divisor: int | Value) -> Value:
+        left, right = self.unify(dividend, divisor)
+        return (left + (right - 1)) // right
 
     def fma(self, left: Operand, right: Operand, addend: Operand) -> Value:
         """Rounds once where `target.has_fma`, and twice elsewhere."""

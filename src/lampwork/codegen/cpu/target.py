@@ -21,6 +21,10 @@ class Target(Machine):
     converts_half: bool = True
     rounds: bool = True  # has instructions for floor and its like
 
+    def masks_memory(self, element_bytes: int) -> bool:
+        """Whether one instruction loads or stores some lanes of a vector."""
+        return self.vector_bytes == 64 or (self.vector_bytes == 32 and element_bytes >= 4)
+
 
 def _x86(name: str, vector_bytes: int, tile_rows: int, features: str, **traits: bool) -> Target:
     return Target(vector_bytes, tile_rows, 2, 32 << 10, 512 << 10, name, "x86_64", name, (*features.split(),), **traits)

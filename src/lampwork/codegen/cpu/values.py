@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -48,7 +49,7 @@ F16, F32, F64, POINTER, VOID = Type("half"), Type("float"), Type("double"), Type
 def literal(number: int | float, type_: Type) -> str:
     if type_.is_float:
         if type_.element == "float":
-            (number,) = struct.unpack("f", struct.pack("f", number))
+            number = ctypes.c_float(number).value
         text = "0x" + struct.pack(">d", number).hex().upper()
     elif type_.element == "ptr":
         text = "null"

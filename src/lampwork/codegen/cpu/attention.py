@@ -1,0 +1,115 @@
+"""Fused attention, a panel of queries at a time.
+
+Each lane is a query, so the softmax never combines lanes, and both products are the ordinary register tile with the
+keys and the values read in place. Keys come in blocks; a running maximum and sum carry the softmax across them.
+"""
+
+from __future__ import annotations
+
+from lampwork.codegen.cpu import elements, maths
+from lampwork.codegen.cpu.expressions import evaluate
+from lampwork.codegen.cpu.factors import row_tile
+from lampwork.codegen.cpu.frame import Frame
+from lampwork.codegen.cpu.points import Point
+from lampwork.codegen.cpu.product import run_epilogue
+from lampwork.codegen.cpu.values import BOOL, I32, Cell, Value
+from lampwork.codegen.cpu.walks import Tail, steps_of, walk
+from lampwork.ir.loops import Attend, Buffer, Factor, Loops
+
+_MINUS_INFINITY = float("-inf")
+
+
+def emit_attention(frame: Frame, core: Attend) -> None:
+    queries = Loops((*core.batch, core.columns), frame.b.target.panel_width(core.query.dtype))
+    share = frame.share(frame.size(steps_of(queries)))
+    for point in walk(Point.origin(frame), queries, share, tail=Tail.ALWAYS_MASKED):
+        _Panel(point, core).emit()
+
+
+class _Panel:
+    def __init__(self, point: Point, core: Attend) -> None:
+        assert core.blocking is not None and point.vector_number is not None
+        self._point, self._b, self._size = point, point.b, point.frame.size
+        self._core, self._blocking, self._number = core, core.blocking, point.vector_number
+        self._vector = elements.register_type(core.query.dtype).times(point.width)
+
+    def emit(self) -> None:
+        point, b, core, blocking = self._point, self._b, self._core, self._blocking
+        depth, values = self._size(core.key.depth.extent), self._size(core.value.rows.extent)
+        with b.loop(depth) as step:
+            query = evaluate(point.at(core.key.depth, step), core.query)
+            b.store(self._row(blocking.packed, step), b.splat(query, point.width))
+
+        keys = self._size(core.key.rows.extent)
+        if core.causal:
+            keys = b.lesser(keys, (self._number + 1) * point.width)
+        highest, total = Cell(b.constant(_MINUS_INFINITY, self._vector)), Cell(b.constant(0.0, self._vector))
+        most = blocking.keys if core.key.rows.extent != blocking.keys else None
+        with b.loop(keys if most else 1, step=most or 1, carry=[highest, total]) as first:
+            count, zero = b.lesser(keys - first, blocking.keys), b.constant(0)
+            self._multiply(
+                core.key, (first, count), (zero, depth), blocking.packed, blocking.scores, b.constant(False, BOOL)
+            )
+            self._softmax(first, count, highest, total)
+            self._multiply(core.value, (zero, values), (first, count), blocking.scores, blocking.sums, first > 0)
+
+        normaliser = b.select(total.value.equals(0.0), 0.0, 1.0 / total.value)
+        with b.loop(values) as row:
+            sums = b.load(self._row(blocking.sums, row), self._vector)
+            run_epilogue(point.at(core.value.rows, row), sums * normaliser)
+
+    def _row(self, buffer: Buffer, row: int | Value) -> Value:
+        return self._b.offset(self._point.frame.pointers[buffer], self._vector, row * self._point.width)
+
+    def _multiply(
+        self,
+        factor: Factor,
+        rows: tuple[Value, Value],
+        steps: tuple[Value, Value],
+        panel: Buffer,
+        sums: Buffer,
+        resume: Value,
+    ) -> None:
+        """Rows and steps are each given as the first and how many."""
+        b, height = self._b, self._b.target.tile_rows
+        with b.loop(rows[1], step=height) as row:
+            tile = row_tile(
+                self._point.without_vector(), factor, rows[0] + row, b.lesser(rows[1] - row, height), *steps
+            )
+            tile.multiply(
+                self._row(panel, 0),
+                self._row(sums, row),
+                self._point.width,
+                resume=resume,
+                columns=self._core.columns,
+                panel_number=self._number,
+            )
+
+    def _softmax(self, first: Value, count: Value, highest: Cell, total: Cell) -> None:
+        """Turns a block of scores into weights relative to the highest score so far."""
+        point, b, core, scores = self._point, self._b, self._core, self._blocking.scores
+        before = highest.value
+        with b.loop(count, carry=[highest]) as key:
+            score = b.load(self._row(scores, key), self._vector) * core.scale
+            if core.causal:
+                lanes_before_key = b.greater(first + key - self._number * point.width, 0).to(I32)
+                score = b.select(b.constants(range(point.width), I32) < lanes_before_key, _MINUS_INFINITY, score)
+            if core.bias is not None:
+                score = score + evaluate(point.at(core.key.rows, first + key), core.bias)
+            b.store(self._row(scores, key), score)
+            highest.value = b.greater(score, highest.value)  # a NaN is passed over here, and spoils the total below
+
+        shift = b.select(highest.value > _MINUS_INFINITY, highest.value, 0.0)
+        with b.when(first > 0, carry=[total]):
+            decay = maths.exp_of_nonpositive(before - shift)
+            total.value = total.value * decay
+            with b.loop(self._size(core.value.rows.extent)) as row:
+                sums = self._row(self._blocking.sums, row)
+                b.store(sums, b.load(sums, self._vector) * decay)
+
+        block_total = Cell(b.constant(0.0, self._vector))
+        with b.loop(count, carry=[block_total]) as key:
+            weight = maths.exp_of_nonpositive(b.load(self._row(scores, key), self._vector) - shift)
+            b.store(self._row(scores, key), weight)
+            block_total.value = block_total.value + weight
+        total.value = total.value + block_total.value

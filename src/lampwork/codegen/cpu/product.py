@@ -1,0 +1,190 @@
+"""Matrix products and convolutions.
+
+for each block of columns, and range of rows, that is this thread's:
+    for each block of the depth:
+        pack the right operand's block into panels
+        for each tile of rows:
+            for each panel:
+                run the register tile
+            if that was the last of the depth: run the kernel's statements on the tile's sums
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lampwork.codegen.cpu import elements, memory
+from lampwork.codegen.cpu.expressions import assign, evaluate
+from lampwork.codegen.cpu.factors import RowTile, row_tile
+from lampwork.codegen.cpu.frame import Frame
+from lampwork.codegen.cpu.points import Point
+from lampwork.codegen.cpu.tile import UNROLL
+from lampwork.codegen.cpu.values import I8, Cell, Value
+from lampwork.codegen.cpu.walks import Range, Tail, walk
+from lampwork.ir.index import never_negative, product
+from lampwork.ir.loops import CoreResult, Guard, Loops, Product, elements_in
+from lampwork.ir.loops import walk as parts_of
+from lampwork.schedule.accesses import lane_stride
+from lampwork.schedule.machine import CACHE_LINE
+
+
+def emit_product(frame: Frame, core: Product) -> None:
+    _Product(frame, core).emit()
+
+
+def run_epilogue(point: Point, result: Value) -> None:
+    [stage] = point.frame.kernel.stages
+    assert point.frame.kernel.core is not None
+    point.stored[CoreResult(point.frame.kernel.core.operands[0].dtype)] = result
+    for statement in stage.statements:
+        assign(point, statement.stored, evaluate(point, statement.value))
+
+
+@dataclass(frozen=True, slots=True)
+class _Task:
+    point: Point  # at one member of the batch
+    panels: Range
+    tiles: Range
+
+
+class _Product:
+    def __init__(self, frame: Frame, core: Product) -> None:
+        assert core.blocking is not None
+        self._frame, self._b, self._core, self._blocking = frame, frame.b, core, core.blocking
+        self._dtype = core.right.dtype
+        self._scalar = elements.register_type(self._dtype)
+        self._width, self._tile_rows = frame.b.target.panel_width(self._dtype), frame.b.target.tile_rows
+        self._columns = Loops((core.columns,), self._width)
+        self._taps = Loops(core.depth[1:])
+        self._in_one_block = never_negative(core.blocking.depth - core.depth[0].extent)
+
+    def emit(self) -> None:
+        b, size, blocking = self._b, self._frame.size, self._blocking
+        steps, taps, rows = size(self._core.depth[0].extent), size(self._taps.volume), size(self._core.left.rows.extent)
+        with self._tasks() as task, b.loop(b.greater(steps, 1), step=blocking.depth) as first_step:
+            end_step = b.lesser(first_step + blocking.depth, steps)
+            self._pack(task, (first_step, end_step))
+            fetched = Cell(end_step)
+            with b.loop(task.tiles[1], start=task.tiles[0], carry=[fetched]) as tile:
+                first_row = tile * self._tile_rows
+                count = b.lesser(rows - first_row, self._tile_rows)
+                left = row_tile(
+                    task.point, self._core.left, first_row, count, first_step * taps, (end_step - first_step) * taps
+                )
+                sums = self._sums(0 if self._in_one_block else (tile - task.tiles[0]) * self._tile_rows)
+                self._multiply(task, left, sums, resume=first_step > 0, fetched=fetched, end_step=end_step)
+                with b.when(end_step >= steps):
+                    self._finish(task, first_row, count, sums)
+
+    @contextmanager
+    def _tasks(self) -> Iterator[_Task]:
+        """Numbers every pair of a panel and a row tile, block by block, and gives each thread an equal run of them.
+
+        So threads split the columns when there are enough blocks, and the rows of a block when there are not.
+        """
+        b, size, core = self._b, self._frame.size, self._core
+        panels = b.ceil_div(size(core.columns.extent), self._width)
+        tiles = b.ceil_div(size(core.left.rows.extent), self._tile_rows)
+        first, end = self._frame.share(size(product([axis.extent for axis in core.batch])) * panels * tiles)
+        with b.when(first < end):
+            blocks = b.ceil_div(panels, self._blocking.panels)
+            block_panels = b.ceil_div(panels, blocks)
+
+            def block_of(pair: Value) -> Value:
+                return pair // tiles // panels * blocks + pair // tiles % panels // block_panels
+
+            with b.loop(block_of(end - 1) + 1, start=block_of(first)) as block:
+                member, first_panel = block // blocks, block % blocks * block_panels
+                count = b.lesser(panels - first_panel, block_panels)
+                before = (member * panels + first_panel) * tiles
+                first_tile = b.ceil_div(b.greater(first - before, 0), count)
+                end_tile = b.lesser(b.ceil_div(end - before, count), tiles)
+                point = Point.origin(self._frame).at_ordinal(core.batch, member)
+                most = 1 << 40 if self._in_one_block else self._blocking.rows // self._tile_rows
+                with b.loop(end_tile, start=first_tile, step=most) as start:
+                    yield _Task(point, (first_panel, first_panel + count), (start, b.lesser(start + most, end_tile)))
+
+    def _panel(self, number: Value, step: int | Value = 0) -> Value:
+        packed = self._blocking.packed
+        rows = number * self._frame.size(packed.shape[1]) + step
+        return self._b.offset(self._frame.pointers[packed], self._scalar, rows * self._width)
+
+    def _sums(self, row: int | Value) -> Value:
+        return self._b.offset(self._frame.pointers[self._blocking.sums], self._scalar, row * self._sums_stride)
+
+    @property
+    def _sums_stride(self) -> int:
+        return self._blocking.panels * self._width
+
+    def _pack(self, task: _Task, steps: Range) -> None:
+        b, core, taps = self._b, self._core, self._frame.size(self._taps.volume)
+
+        def pack(point: Point, step: Value, tap: Value) -> None:
+            assert point.vector_number is not None
+            destination = self._panel(point.vector_number - task.panels[0], tap)
+            destination = b.offset(destination, self._scalar, (step - steps[0]) * taps * self._width)
+            b.store(destination, b.splat(evaluate(point, core.right), self._width))
+
+        guarded = any(isinstance(part, Guard) for part in parts_of(core.right))
+        if guarded or any(
+            lane_stride(element.offset, core.columns) not in (0, 1) for element in elements_in(core.right)
+        ):
+            # Channels innermost, so that a convolution works out its masks and lane offsets once for them all.
+            for panel in walk(task.point, self._columns, task.panels, tail=Tail.ALWAYS_MASKED):
+                with b.loop(taps) as tap, b.loop(steps[1], start=steps[0]) as step:
+                    pack(panel.at_ordinal(self._taps.axes, tap).at(core.depth[0], step), step, tap)
+        else:
+            with b.loop(steps[1], start=steps[0]) as step, b.loop(taps) as tap:
+                at_step = task.point.at(core.depth[0], step).at_ordinal(self._taps.axes, tap)
+                for panel in walk(at_step, self._columns, task.panels):
+                    pack(panel, step, tap)
+
+    def _multiply(self, task: _Task, left: RowTile, sums: Value, resume: Value, fetched: Cell, end_step: Value) -> None:
+        b, (first, end) = self._b, task.panels
+        with b.loop(end - first, carry=[fetched]) as number:
+            ahead = None
+            if self._blocking.streams_right:
+                self._prefetch_right(task, fetched, end_step)
+            elif self._core.left.copy is None:
+                # Each panel fetches its share of the next tile of rows, which keeps memory evenly busy.
+                next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)
+                share = b.ceil_div(left.depth * self._dtype.size, end - first)
+                ahead = next_tile + number * share, b.ceil_div(UNROLL * self._dtype.size, end - first)
+            panel_sums = b.offset(sums, self._scalar, number * self._width)
+            left.multiply(
+                self._panel(number),
+                panel_sums,
+                self._sums_stride,
+                resume=resume,
+                columns=self._core.columns,
+                panel_number=first + number,
+                ahead=ahead,
+            )
+
+    def _prefetch_right(self, task: _Task, fetched: Cell, end_step: Value) -> None:
+        """Asks for a few more rows of the block that will be packed next."""
+        b, core, size = self._b, self._core, self._frame.size
+        [element] = elements_in(core.right)
+        (first, end), steps = task.panels, size(core.depth[0].extent)
+        calls = (end - first) * (task.tiles[1] - task.tiles[0])
+        start = fetched.value
+        fetched.value = b.lesser(start + b.ceil_div(self._blocking.depth, calls), end_step + self._blocking.depth)
+        with b.loop(fetched.value, start=start) as step:
+            # After the last block of the depth comes the first of the next columns.
+            wraps = step >= steps
+            column = b.select(wraps, end, first) * self._width
+            point = task.point.at(core.depth[0], b.select(wraps, step - steps, step)).at(core.columns, column)
+            row = memory.address(point, element)
+            with b.loop((end - first) * (self._width * element.dtype.size) + 1, step=CACHE_LINE) as offset:
+                b.prefetch(b.offset(row, I8, offset))
+
+    def _finish(self, task: _Task, first_row: Value, count: Value, sums: Value) -> None:
+        b = self._b
+        with b.loop(count) as row:
+            row_sums = b.offset(sums, self._scalar, row * self._sums_stride)
+            for point in walk(task.point.at(self._core.left.rows, first_row + row), self._columns, task.panels):
+                assert point.vector_number is not None
+                at = b.offset(row_sums, self._scalar, (point.vector_number - task.panels[0]) * self._width)
+                run_epilogue(point, b.load(at, self._scalar.times(self._width)))

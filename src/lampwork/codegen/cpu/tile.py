@@ -1,0 +1,100 @@
+"""The register tile: the inner loop of every matrix product, convolution and attention.
+
+It is a function of its own, shared by all kernels, so that its long unrolled body is compiled once:
+
+    sums[r, :] (+)= sum(rows[r, k] * panel[k, :] for k in range(depth))
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lampwork.codegen.cpu import elements
+from lampwork.codegen.cpu.builder import Builder
+from lampwork.codegen.cpu.target import Target
+from lampwork.codegen.cpu.values import BOOL, I8, I64, POINTER, Cell, Value
+from lampwork.ir.dtypes import DType
+
+import os
+
+UNROLL = int(os.environ.get("UNROLL", 4))
+TILE_PREFIX = "lampwork_tile_"
+
+# Strides are in bytes. Rows past `row_count` repeat the last one, so the sums have room for a whole tile.
+# While it works on step k of a row, a prefetching tile asks for the byte `ahead + k // UNROLL * ahead_step` of it.
+TILE_PARAMETERS = {
+    "rows": POINTER,
+    "row_stride": I64,
+    "panel": POINTER,
+    "depth": I64,
+    "sums": POINTER,
+    "sums_stride": I64,
+    "row_count": I64,
+    "resume": BOOL,
+    "depth_stride": I64,
+    "ahead": I64,
+    "ahead_step": I64,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    dtype: DType
+    rows: int
+    vectors: int
+    reading: str  # "strided", "dense" along the depth, or dense and "prefetching"
+
+    @property
+    def name(self) -> str:
+        return f"{TILE_PREFIX}{self.dtype.name}_{self.rows}_{self.vectors}_{self.reading}"
+
+    @staticmethod
+    def named(name: str) -> Tile:
+        dtype, rows, vectors, reading = name.removeprefix(TILE_PREFIX).split("_")
+        return Tile(DType[dtype], int(rows), int(vectors), reading)
+
+
+def emit_tile(tile: Tile, target: Target) -> Builder:
+    b = Builder(target, tile.name, list(TILE_PARAMETERS.values()))
+    left, row_stride, panel, depth, sums, sums_stride, row_count, resume, depth_stride, ahead, ahead_step = b.parameters
+    scalar, lanes = elements.register_type(tile.dtype), target.lanes(tile.dtype)
+    vector, panel_width = scalar.times(lanes), target.panel_width(tile.dtype)
+    if tile.reading != "strided":
+        depth_stride = b.constant(tile.dtype.size)
+
+    rows = [b.offset(left, I8, row_stride * b.lesser(row_count - 1, row) if row else 0) for row in range(tile.rows)]
+    places = [(row, column) for row in range(tile.rows) for column in range(tile.vectors)]
+    totals = {place: Cell(b.constant(0.0, vector)) for place in places}
+
+    def sum_at(row: int, column: int) -> Value:
+        return b.offset(b.offset(sums, I8, sums_stride * row), scalar, column * lanes)
+
+    def step(along_row: Value, panel_row: Value) -> None:
+        right = [b.load(b.offset(panel_row, scalar, column * lanes), vector) for column in range(tile.vectors)]
+        for row, start in enumerate(rows):
+            broadcast = b.splat(b.load(b.offset(start, I8, along_row), scalar), lanes)
+            for column, loaded in enumerate(right):
+                totals[row, column].value = b.fma(broadcast, loaded, totals[row, column].value)
+
+    cells = list(totals.values())
+    with b.when(resume, carry=cells):
+        for place, total in totals.items():
+            total.value = b.load(sum_at(*place), vector)
+
+    unrolled, wanted = depth - depth % UNROLL, Cell(ahead)
+    with b.loop(unrolled, step=UNROLL, carry=[*cells, wanted]) as k:
+        for number in range(UNROLL):
+            if tile.reading == "prefetching":
+                for start in rows[number::UNROLL]:
+                    b.prefetch(b.offset(start, I8, wanted.value))
+            step(
+                k * depth_stride + depth_stride * number,
+                b.offset(panel, scalar, k * panel_width + number * panel_width),
+            )
+        wanted.value = wanted.value + ahead_step
+    with b.loop(depth, start=unrolled, carry=cells) as k:
+        step(k * depth_stride, b.offset(panel, scalar, k * panel_width))
+
+    for place, total in totals.items():
+        b.store(sum_at(*place), total.value)
+    return b

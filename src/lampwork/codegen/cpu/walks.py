@@ -1,0 +1,91 @@
+"""Emits loops, as generators: the body of `for point in walk(...)` is emitted once for each copy that is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import TypeAlias
+
+from lampwork.codegen.cpu.points import Point
+from lampwork.codegen.cpu.values import Cell, Value
+from lampwork.ir.index import Axis, Index, ceil_div, product
+from lampwork.ir.loops import Loops
+
+Range: TypeAlias = tuple[Value, Value]
+
+
+class Tail(Enum):
+    """What to do about a last vector that is not full."""
+
+    APART = "emit the body again, masked"
+    ALWAYS_MASKED = "mask every vector, which halves the code"
+    OVERLAP = "move it back over its neighbour, for a body that may run twice on an element"
+
+
+def steps_of(loops: Loops) -> Index:
+    """How many times the innermost body runs."""
+    if not loops.axes:
+        return 1
+    return product([axis.extent for axis in loops.axes[:-1]]) * ceil_div(loops.axes[-1].extent, loops.width)
+
+
+def walk(
+    point: Point,
+    loops: Loops,
+    part: Range | None = None,
+    *,
+    tail: Tail = Tail.APART,
+    carry: Sequence[Cell] = (),
+    unroll: int = 1,
+) -> Iterator[Point]:
+    """Every point of the loops, or those in a part of `range(steps_of(loops))`.
+
+    Whole inner loops without a vector are written out, up to `unroll` steps in all.
+    """
+    b, size = point.b, point.frame.size
+    if not loops.axes:
+        with b.when(b.constant(1) > 0 if part is None else part[0] < part[1], carry=carry):
+            yield point
+        return
+    *rows, last = loops.axes
+    steps = size(ceil_div(last.extent, loops.width))
+    if part is None and loops.width == 1 and isinstance(loops.volume, int) and loops.volume <= unroll:
+        for ordinal in range(loops.volume):
+            yield point.at_ordinal(loops.axes, b.constant(ordinal))
+    elif not rows:
+        yield from _along(point, last, loops.width, part or (b.constant(0), steps), tail, carry)
+    elif part is None:
+        with b.loop(size(rows[0].extent), carry=carry) as step:
+            rest = Loops(loops.axes[1:], loops.width)
+            yield from walk(point.at(rows[0], step), rest, tail=tail, carry=carry, unroll=unroll)
+    else:
+        (first, end), divisor = part, b.greater(steps, 1)
+        with b.loop(b.ceil_div(end, divisor), start=first // divisor, carry=carry) as row:
+            within = b.greater(first - row * steps, 0), b.lesser(end - row * steps, steps)
+            yield from _along(point.at_ordinal(rows, row), last, loops.width, within, tail, carry)
+
+
+def _along(point: Point, axis: Axis, width: int, part: Range, tail: Tail, carry: Sequence[Cell]) -> Iterator[Point]:
+    b, (first, end) = point.b, part
+    extent, counter = point.frame.size(axis.extent), Axis(axis.name + ".vector", ceil_div(axis.extent, width))
+    static = isinstance(axis.extent, int)
+    if width == 1:
+        with b.loop(end, start=first, carry=carry) as step:
+            yield point.at(axis, step)
+    elif axis.extent % width == 0:
+        with b.loop(end, start=first, carry=carry) as step:
+            yield point.vector(axis, counter, step, width, width)
+    elif tail is Tail.ALWAYS_MASKED or (static and axis.extent // width == 0):
+        with b.loop(end, start=first, carry=carry) as step:
+            step = b.constant(0) if counter.extent == 1 else step
+            yield point.vector(axis, counter, step, width, width, live=extent - step * width)
+    elif tail is Tail.OVERLAP and static:
+        start = Axis(axis.name + ".first", axis.extent - width + 1)
+        with b.loop(end, start=first, carry=carry) as step:
+            yield point.vector(axis, start, b.lesser(step * width, extent - width), 1, width)
+    else:
+        whole = extent // width
+        with b.loop(b.lesser(end, whole), start=first, carry=carry) as step:
+            yield point.vector(axis, counter, step, width, width)
+        with b.when(b.greater(first, whole) < end, carry=carry):
+            yield point.vector(axis, counter, whole, width, width, live=extent % width)

@@ -1,0 +1,110 @@
+"""Prints a kernel as Python. The text determines the machine code, so it is also what the cache is keyed on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lampwork.ir.index import Axis
+from lampwork.ir.loops import (
+    Apply,
+    Buffer,
+    Constant,
+    Core,
+    Element,
+    Expr,
+    Factor,
+    Guard,
+    Home,
+    IndexValue,
+    Kernel,
+    Lookup,
+    Loops,
+    Product,
+    Statement,
+)
+
+
+def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
+    parameters = [f"{_name(buffer)}: {_type(buffer)}" for buffer in kernel.arguments]
+    parameters += [f"{size}: AtLeast[{size.least}]" for size in kernel.sizes]
+    lines = [f"def {name}({', '.join(parameters)}):"]
+    lines += [f"    {_name(buffer)} = scratch({_type(buffer)})" for buffer in kernel.scratch if not kernel.core]
+    if kernel.partials:
+        lines.append(f"    divide_inner_loops(pieces={kernel.pieces}, partials={_name(kernel.partials)})")
+    body = _core(kernel.core) if kernel.core else []
+    for stage in kernel.stages:
+        body += _nest(stage.loops, [_statement(statement) for statement in stage.statements])
+    return "\n".join(lines + ["    " + line for line in _nest(kernel.outer, body)]) + "\n"
+
+
+def _nest(loops: Loops, body: list[str]) -> list[str]:
+    for axis in reversed(loops.axes):
+        vector = loops.width > 1 and axis == loops.axes[-1]
+        steps = f"vectors({axis.extent}, width={loops.width})" if vector else f"range({axis.extent})"
+        body = [f"for {axis} in {steps}:", *["    " + line for line in body]]
+    return body
+
+
+def _core(core: Core) -> list[str]:
+    assert core.blocking is not None
+    if isinstance(core, Product):
+        block = core.blocking
+        arguments = [
+            f"left={_factor(core.left)}",
+            f"right={_over(core.depth, core.right)}",
+            f"depth={block.depth}, panels={block.panels}, rows={block.rows}, streams_right={block.streams_right}",
+        ]
+    else:
+        arguments = [
+            f"query={_over([core.key.depth], core.query)}",
+            f"key={_factor(core.key)}",
+            f"value={_factor(core.value)}",
+            f"bias={core.bias and _over([core.key.rows], core.bias)}",
+            f"scale={core.scale!r}, causal={core.causal}, keys={core.blocking.keys}",
+        ]
+    function = "tiled_product" if isinstance(core, Product) else "attention"
+    return [f"result = {function}(", *[f"    {argument}," for argument in arguments], ")"]
+
+
+def _factor(factor: Factor) -> str:
+    text = _over([factor.depth], factor.value)
+    return f"copied({text}, along='{factor.copy_along}')" if factor.copy else text
+
+
+def _over(axes: Sequence[Axis], expr: Expr) -> str:
+    return f"[{format_expr(expr)} {' '.join(f'for {axis} in range({axis.extent})' for axis in axes)}]"
+
+
+def _statement(statement: Statement) -> str:
+    target, value = format_expr(statement.target), format_expr(statement.value)
+    if statement.kind == "assign":
+        return f"{target} = {value}"
+    return f"{statement.kind}({target}, {statement.combiner}, {value})"
+
+
+def format_expr(expr: Expr) -> str:
+    match expr:
+        case Element(buffer, subscripts):
+            at = "" if buffer.home is Home.REGISTER else f"[{', '.join(map(str, subscripts))}]"
+            return _name(buffer) + at
+        case Apply(name, operands, dtype):
+            function = dtype if name == "cast" else name + "_" if name in ("and", "or", "not") else name
+            return f"{function}({', '.join(map(format_expr, operands))})"
+        case Constant(value, dtype):
+            return f"{dtype}({value!r})"
+        case IndexValue(index):
+            return f"index({index})"
+        case Guard(conditions, inside, outside):
+            test = " and ".join(f"{condition} >= 0" for condition in conditions)
+            return f"({format_expr(inside)} if {test} else {format_expr(outside)})"
+        case Lookup(axis, position, body):
+            return f"(lambda {axis}: {format_expr(body)})(clamp({format_expr(position)}, {axis.extent}))"
+    return "result"
+
+
+def _name(buffer: Buffer) -> str:
+    return {Home.REGISTER: "r", Home.SCRATCH: "row"}.get(buffer.home, "b") + str(buffer.position)
+
+
+def _type(buffer: Buffer) -> str:
+    return f"{buffer.dtype}[{', '.join(map(str, buffer.shape))}]"

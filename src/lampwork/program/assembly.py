@@ -1,0 +1,226 @@
+"""Writes the function as straight-line Python, since a loop over steps would cost more than a small kernel does.
+
+Its text holds only names that are made up here, and integers. Every other value is passed in as a global.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from lampwork import normal_form
+from lampwork.errors import CheckFailed
+from lampwork.ir.index import Formula, Index, Symbol, Variable, never_negative, substitute, symbols, variables
+from lampwork.normal_form import TensorSpec
+from lampwork.partition import Block, TorchCall
+from lampwork.program import tensors
+from lampwork.runtime.native import NativeProgram
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    run: Callable[..., tuple[Any, ...]]
+    kernels: int  # launches a call
+    torch_ops: tuple[str, ...]  # the computing operators left to PyTorch
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return self.run(*inputs)
+
+
+def assemble(
+    graph: fx.GraphModule,
+    steps: Sequence[Block | TorchCall],
+    blocks: Mapping[int, NativeProgram],
+    *,
+    check_inputs: bool,
+) -> Program:
+    """`blocks` has the compiled form of each block, by its id."""
+    writer = _Writer(graph, check_inputs)
+    results = writer.output.all_input_nodes
+    last_use = {node: step for step in steps for node in _operands(step) if node not in results}
+    for step in steps:
+        if isinstance(step, Block):
+            writer.block(step, blocks[id(step)])
+        else:
+            writer.torch_call(step.node)
+        writer.release([node for node in _operands(step) if last_use.get(node) is step])
+
+    calls = [step.node for step in steps if isinstance(step, TorchCall) and step.computes]
+    may_stop = any(step.graph.checks if isinstance(step, Block) else _is_check(step.node) for step in steps)
+    run = writer.finish(_generators(graph, calls) if may_stop else [])
+    torch_ops = tuple(dict.fromkeys(_operator_name(node) for node in calls if not _is_check(node)))
+    return Program(run, sum(len(block.plan.kernels) for block in blocks.values()), torch_ops)
+
+
+def _operands(step: Block | TorchCall) -> Sequence[fx.Node]:
+    return step.inputs if isinstance(step, Block) else step.node.all_input_nodes
+
+
+def _is_check(node: fx.Node) -> bool:
+    return node.target is normal_form.check
+
+
+def _operator_name(node: fx.Node) -> str:
+    target = node.target
+    return str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", str(target))
+
+
+def _constant(graph: fx.GraphModule, node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(graph)
+
+
+def _generators(graph: fx.GraphModule, calls: Sequence[fx.Node]) -> list[torch.Generator]:
+    """Those that the calls draw from."""
+    random = [node for node in calls if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())]
+    arguments = [argument for node in random for argument in (*node.args, *node.kwargs.values())]
+    values = [_constant(graph, a) if isinstance(a, fx.Node) and a.op == "get_attr" else a for a in arguments]
+    return [torch.default_generator] * bool(random) + [value for value in values if isinstance(value, torch.Generator)]
+
+
+class _Writer:
+    def __init__(self, graph: fx.GraphModule, check_inputs: bool) -> None:
+        self._graph = graph
+        self._lines: list[str] = []
+        self._globals: dict[str, Any] = {}
+        self._global_names: dict[int, str] = {}
+        self._names: dict[fx.Node, str] = {}
+        self._symbols: dict[Variable, Index] = {}  # each that has a value by now, under our name for it
+        self._conformed: dict[fx.Node, str] = {}
+        self._locals: list[str] = []
+
+        nodes = list(graph.graph.nodes)
+        self.output = nodes[-1]
+        placeholders = [node for node in nodes if node.op == "placeholder"]
+        self._parameters = [self._define(node) for node in placeholders]
+        # Sizes given as integers first: they are free, where reading a tensor's is not.
+        for node in sorted(placeholders, key=lambda node: isinstance(node.meta.get("spec"), TensorSpec)):
+            self._bind_symbols(self._names[node], node.meta.get("spec"))
+        if not check_inputs:
+            self._conformed = dict(self._names)
+
+    def finish(self, generators: list[torch.Generator]) -> Callable[..., tuple[Any, ...]]:
+        body = [*self._lines, f"return {self._value(tuple(self.output.args[0]))}"]
+        if generators:
+            save = f"states = {self._global(tensors.random_states)}(*{self._global(generators)})"
+            undo = [f"except {self._global(CheckFailed)}:", f"    {self._global(tensors.restore)}(states)", "    raise"]
+            body = [save, "try:", *["    " + line for line in body], *undo]
+        source = "\n    ".join([f"def run({', '.join(self._parameters)}):", *body])
+        exec(compile(source, "<lampwork program>", "exec"), self._globals)
+        # Taken out of its own globals, so that no cycle keeps its code alive.
+        run: Callable[..., tuple[Any, ...]] = self._globals.pop("run")
+        return run
+
+    # Steps
+
+    def torch_call(self, node: fx.Node) -> None:
+        arguments = [self._value(argument) for argument in node.args]
+        if node.kwargs:
+            arguments.append("**" + self._value(dict(node.kwargs)))
+        function = self._global(node.target)
+        if node.op == "call_method":
+            function = f"getattr({arguments.pop(0)}, {function})"
+        self._lines.append(f"{self._define(node)} = {function}({', '.join(arguments)})")
+        self._bind_symbols(self._names[node], node.meta.get("spec"))
+
+    def block(self, block: Block, native: NativeProgram) -> None:
+        plan = native.plan
+        written = [block.inputs[write.target.op.position] for write in block.graph.writes]  # type: ignore[union-attr]
+        addresses = [self._address(self._readable(node := block.inputs[p], node in written), node) for p in plan.inputs]
+        for node in block.outputs:
+            self._conformed[node] = self._define(node)
+            self._lines.append(f"{self._names[node]} = {self._global(tensors.allocate)}({self._layout(node)})")
+        addresses += [self._address(self._names[block.outputs[p]], block.outputs[p]) for p in plan.outputs]
+        if plan.steps:
+            sizes = ", ".join(map(self._size, plan.symbols))
+            runner = f"{self._global(native.at)}({sizes})" if sizes else self._global(native.at())
+            self._lines.append(f"{runner}({', '.join(addresses)})")
+        if written:
+            self._lines.append(f"{self._global(tensors.note_writes)}({', '.join(map(self._value, written))})")
+
+    def release(self, nodes: Iterable[fx.Node]) -> None:
+        """Frees intermediate tensors when eager PyTorch would."""
+        computed = [node for node in nodes if node.op.startswith("call_") and node in self._names]
+        names = dict.fromkeys(name for n in computed for name in (self._names[n], self._conformed.get(n)) if name)
+        if names:
+            self._lines.append(f"del {', '.join(names)}")
+
+    # Values
+
+    def _local(self) -> str:
+        self._locals.append(f"v{len(self._locals)}")
+        return self._locals[-1]
+
+    def _define(self, node: fx.Node) -> str:
+        self._names[node] = self._local()
+        return self._names[node]
+
+    def _global(self, value: object) -> str:
+        name = self._global_names.setdefault(id(value), f"g{len(self._global_names)}")
+        self._globals[name] = value
+        return name
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, fx.Node):
+            if value in self._names:
+                return self._names[value]
+            return (
+                self._global(_constant(self._graph, value))
+                if value.op == "get_attr"
+                else self._size(value.meta["spec"])
+            )
+        if isinstance(value, list | tuple):
+            items = "".join(self._value(item) + ", " for item in value)
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{self._global(key)}: {self._value(item)}" for key, item in value.items()) + "}"
+        if isinstance(value, slice):
+            return f"slice{self._value((value.start, value.stop, value.step))}"
+        return self._global(value)
+
+    def _readable(self, node: fx.Node, written: bool) -> str:
+        if node not in self._conformed:
+            name = self._conformed[node] = self._local()
+            self._lines.append(
+                f"{name} = {self._global(tensors.conform)}({self._value(node)}, {self._layout(node)}, {written})"
+            )
+        return self._conformed[node]
+
+    def _address(self, name: str, node: fx.Node) -> str:
+        if all(never_negative(size - 1) for size in node.meta["spec"].shape):
+            return f"{name}.data_ptr()"
+        return f"{name}.data_ptr() if {name}.numel() else {tensors.SOME_ADDRESS}"
+
+    def _layout(self, node: fx.Node) -> str:
+        spec = node.meta["spec"]
+        shape, strides = ("".join(self._size(size) + ", " for size in sizes) for sizes in (spec.shape, spec.strides))
+        return f"({shape}), ({strides}), {self._global(spec.dtype)}"
+
+    # Sizes
+
+    def _size(self, size: Index) -> str:
+        assert variables(size) <= self._symbols.keys(), f"no input gives {symbols([size])} a value"
+        return repr(substitute(size, self._symbols))
+
+    def _bind_symbols(self, name: str, spec: Any) -> None:
+        """Gives each new symbol in a value's spec its value."""
+        if isinstance(spec, TensorSpec):
+            for method, sizes in (("size", spec.shape), ("stride", spec.strides)):
+                for dim, size in enumerate(sizes):
+                    self._bind_symbols(f"{name}.{method}({dim})", size)
+        elif isinstance(spec, tuple):
+            for position, item in enumerate(spec):
+                self._bind_symbols(f"{name}[{position}]", item)
+        elif isinstance(spec, Formula) and len(unknown := [s for s in symbols([spec]) if s not in self._symbols]) == 1:
+            [symbol] = unknown
+            # A size such as `2 * s + 1` gives its symbol too.
+            rest = substitute(spec, {symbol: 0})
+            scale = substitute(spec, {symbol: 1}) - rest
+            if isinstance(scale, int) and scale and spec == scale * symbol + rest:
+                solved = name if spec == symbol else f"({name} - ({self._size(rest)})) // {scale}"
+                self._symbols[symbol] = ours = Symbol(self._local(), symbol.least)
+                self._lines.append(f"{ours} = {solved}")

@@ -1,0 +1,57 @@
+"""What a program does to tensors on their way into and out of native code."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lampwork.errors import LampworkError
+
+_NOTHING = ctypes.create_string_buffer(256)
+# For a tensor that has turned out empty. A load that has moved out of an empty loop may still read its first element.
+SOME_ADDRESS = ctypes.addressof(_NOTHING)
+
+
+def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# The private one skips the dispatcher, which is most of the time of a small call. It does not import Dynamo.
+allocate: Callable[..., torch.Tensor] = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
+
+
+def note_writes(*tensors: torch.Tensor) -> None:
+    """Lets autograd notice, as it does after an in-place operator, that a tensor it saved has changed."""
+    torch.autograd.graph.increment_version(tensors)
+
+
+def conform(
+    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, written: bool = False
+) -> torch.Tensor:
+    """The tensor as native code expects it. Operators and callers do not always give the strides that were traced."""
+    if not (isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.dtype is dtype and tensor.shape == shape):
+        found = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}" if isinstance(tensor, torch.Tensor) else tensor
+        raise LampworkError(f"A compiled program expected {dtype}{list(shape)} on the CPU, and was given {found}.")
+    actual = tensor.stride()
+    plain = not (tensor.is_neg() or tensor._is_zerotensor())
+    if plain and (actual == strides or 0 in shape or all(a == b or n == 1 for a, b, n in zip(actual, strides, shape))):
+        return tensor
+    copy = allocate(shape, strides, dtype)
+    distinct = tuple([slice(0, 1) if stride == 0 else slice(None) for stride in strides])
+    if not written:
+        copy[distinct].copy_(tensor[distinct])
+    # Under strides that overlap, a copy can only hold values that repeat in the same way.
+    if written or not bool(((copy == tensor) | (tensor != tensor)).all()):
+        raise LampworkError(f"A compiled program expected a tensor with strides {strides}, and was given {actual}.")
+    return copy
+
+
+def random_states(*generators: torch.Generator) -> list[tuple[torch.Generator, torch.Tensor]]:
+    return [(generator, generator.get_state()) for generator in generators]
+
+
+def restore(states: list[tuple[torch.Generator, torch.Tensor]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)

@@ -1,0 +1,58 @@
+"""How many threads a call uses, and whose they are."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+from lampwork.errors import LampworkError
+
+MOST_THREADS = 1024
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def thread_count() -> int:
+    if chosen := os.environ.get("LAMPWORK_NUM_THREADS"):
+        if not chosen.strip().isdecimal() or not 1 <= int(chosen) <= MOST_THREADS:
+            raise LampworkError(f"LAMPWORK_NUM_THREADS must be a number from 1 to {MOST_THREADS}, not {chosen!r}.")
+        return int(chosen)
+    torch = sys.modules.get("torch")
+    return _usable_cores() if torch is None else int(torch.get_num_threads())
+
+
+def shares_openmp() -> bool:
+    """PyTorch's threads spin after each operator, so a second pool would fight them. They do not survive a fork."""
+    return not _forked and "torch" in sys.modules and _openmp_is_loaded()
+
+
+def pool_name() -> str:
+    return "PyTorch's OpenMP pool" if shares_openmp() else "threads of our own"
+
+
+@cache
+def _openmp_is_loaded() -> bool:
+    process = ctypes.CDLL(None)
+    return all(hasattr(process, name) for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"))
+
+
+@cache
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, math.ceil(int(quota) / int(period))))
+    except (OSError, ValueError):  # no cgroup, or its quota is "max"
+        return cores

@@ -1,0 +1,175 @@
+"""Merges groups of statements into kernels.
+
+Two groups merge when one, the guest, can be rewritten over the axes of the other, the host, so that whatever passes
+between them is read at the same point of the outer loops as it is written. That one rule gives pointwise chains,
+the epilogues of matrix products, and softmax and normalisation as single kernels. The host is the group with less
+freedom: a register-tiled one, then one that reduces, and otherwise the producer.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+
+from lampwork.ir.index import Axis, Index, Symbol, Variable, estimate, product, variables
+from lampwork.ir.loops import Buffer, Element, Statement, elements_in, substituting
+from lampwork.schedule.coordinates import covering_axes, place_in_row, point_touching, stored_axes
+from lampwork.schedule.groups import Group, volume
+
+# LLVM's time grows faster than a kernel's length, and a long one runs out of registers anyway.
+_MOST_STATEMENTS = 32
+
+
+def fuse(groups: list[Group]) -> list[Group]:
+    """Takes and returns groups in an order in which they can run."""
+    graph = _GroupGraph()
+    for group in groups:
+        graph.add(group)
+        for buffer in graph.inputs_latest_first(group):
+            producer = graph.writer[buffer]
+            if (
+                producer is not group
+                and (merged := _merge(producer, group, buffer))
+                and graph.adjacent(producer, group)
+            ):
+                graph.replace(producer, group, merged)
+                group = merged
+    return graph.in_order()
+
+
+class _GroupGraph:
+    """Which group needs which."""
+
+    def __init__(self) -> None:
+        self.writer: dict[Buffer, Group] = {}
+        self._place: dict[Group, int] = {}  # of its first statement in the program
+        self._needs: dict[Group, set[Group]] = {}
+        self._feeds: dict[Group, set[Group]] = defaultdict(set)
+        self._added = 0
+
+    def add(self, group: Group) -> None:
+        touched = [element.buffer for element in group.loaded()] + group.written()
+        self._link(group, {self.writer[buffer] for buffer in touched if buffer in self.writer}, set(), self._added)
+        self._added += 1
+
+    def _link(self, group: Group, needs: set[Group], feeds: set[Group], place: int) -> None:
+        self._place[group], self._needs[group], self._feeds[group] = place, needs, feeds
+        for other in needs:
+            self._feeds[other].add(group)
+        for other in feeds:
+            self._needs[other].add(group)
+        self.writer.update(dict.fromkeys(group.written(), group))
+
+    def inputs_latest_first(self, group: Group) -> list[Buffer]:
+        buffers = dict.fromkeys(element.buffer for element in group.loaded() if element.buffer in self.writer)
+        return sorted(buffers, key=lambda b: (-self._place[self.writer[b]], -estimate(product(b.shape))))
+
+    def adjacent(self, producer: Group, consumer: Group) -> bool:
+        """Whether no third group must run between the two."""
+        seen = self._feeds[producer] - {consumer}
+        pending = list(seen)
+        while pending:
+            following = self._feeds[pending.pop()] - seen
+            if consumer in following:
+                return False
+            seen |= following
+            pending += following
+        return True
+
+    def replace(self, producer: Group, consumer: Group, merged: Group) -> None:
+        pair = {producer, consumer}
+        needs = (self._needs.pop(producer) | self._needs.pop(consumer)) - pair
+        feeds = (self._feeds.pop(producer) | self._feeds.pop(consumer)) - pair
+        for other in needs:
+            self._feeds[other] -= pair
+        for other in feeds:
+            self._needs[other] -= pair
+        self._link(merged, needs, feeds, min(self._place.pop(producer), self._place.pop(consumer)))
+
+    def in_order(self) -> list[Group]:
+        waiting = {group: len(needs) for group, needs in self._needs.items()}
+        ready = sorted((self._place[group], group) for group, count in waiting.items() if count == 0)
+        order = []
+        while ready:
+            _, group = heapq.heappop(ready)
+            order.append(group)
+            for other in self._feeds[group]:
+                waiting[other] -= 1
+                if waiting[other] == 0:
+                    heapq.heappush(ready, (self._place[other], other))
+        assert len(order) == len(waiting), "fusion made a cycle"
+        return order
+
+
+def _rigidity(group: Group) -> int:
+    return 2 if group.core else int(group.reduces)
+
+
+def _merge(producer: Group, consumer: Group, buffer: Buffer) -> Group | None:
+    """The two groups as one, lined up by the consumer's first read of the buffer."""
+    if producer.sealed or consumer.sealed or _rigidity(producer) + _rigidity(consumer) > 2:
+        return None
+    if len(producer.statements) + len(consumer.statements) > _MOST_STATEMENTS:
+        return None
+    writers = {statement.stored.buffer: statement for statement in producer.statements}
+    if consumer.core and any(e.buffer in writers for x in consumer.core.operands for e in elements_in(x)):
+        return None
+    writer = writers[buffer]
+    reader, read = next((s, element) for s in consumer.statements for element in s.loaded if element.buffer is buffer)
+
+    if _rigidity(producer) >= _rigidity(consumer):
+        host, before = producer, producer.statements
+        after = _push(consumer, reader, read, producer, writer)
+    else:
+        host, after = consumer, consumer.statements
+        before = _pull(producer, writer, consumer, reader, read) or []
+    if not before or not after:
+        return None
+
+    writers = {statement.stored.buffer: statement for statement in before}
+    for statement in after:
+        for element in statement.loaded:
+            if element.buffer in writers and place_in_row(element, writers[element.buffer], host.outer) is None:
+                return None
+    origins = list(dict.fromkeys(producer.origins + consumer.origins))
+    return Group(host.outer, before + after, host.core, origins)
+
+
+def _push(guest: Group, reader: Statement, read: Element, host: Group, writer: Statement) -> list[Statement] | None:
+    """A consumer's statements over its producer's axes."""
+    nest = covering_axes(read, guest.outer + reader.inner)
+    if nest is None:
+        return None
+    point = point_touching(nest, writer.stored)
+    broadcast = tuple([axis for axis in guest.outer if axis not in nest])
+    if guest.reduces:
+        if broadcast or volume(guest.outer) != volume(host.outer):
+            return None
+        values: dict[Variable, Index] = {axis: point[axis] for axis in guest.outer}
+        used = {variable for value in values.values() for variable in variables(value)}
+        if any(not isinstance(variable, Symbol) and variable not in host.outer for variable in used):
+            return None
+        return [statement.rewritten(substituting(values)) for statement in guest.statements]
+
+    inner = stored_axes(writer)
+    if broadcast:
+        # A row's statistic, spread over a row of the same length. Other broadcasts would only lose parallelism.
+        lengths = [volume(statement.inner) for statement in host.statements if statement.kind == "reduce"]
+        if inner or volume(broadcast) not in lengths:
+            return None
+        inner = tuple([Axis(f"j{number}", axis.extent) for number, axis in enumerate(broadcast)])
+        point.update(zip(broadcast, inner))
+    return [statement.rewritten(substituting(point), inner) for statement in guest.statements]
+
+
+def _pull(guest: Group, writer: Statement, host: Group, reader: Statement, read: Element) -> list[Statement] | None:
+    """A pointwise producer's statements over its consumer's axes."""
+    guest_nest = covering_axes(writer.stored, guest.outer)
+    host_nest = covering_axes(read, host.outer + reader.inner)
+    if guest_nest is None or host_nest is None:
+        return None
+    for inner in ((), reader.inner):
+        if set(host_nest) == {*host.outer, *inner}:
+            change = substituting(point_touching(guest_nest, read))
+            return [statement.rewritten(change, inner) for statement in guest.statements]
+    return None

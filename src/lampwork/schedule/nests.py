@@ -1,0 +1,136 @@
+"""Arranges a group's statements into loops: which share a loop, which axes merge, and which is the vector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.index import Axis, estimate, stride_along
+from lampwork.ir.loops import Home, Loops, Stage, Statement, arithmetic_cost, indices_in, substituting
+from lampwork.schedule.accesses import CONTIGUOUS, EVERY_OTHER, accesses_of
+from lampwork.schedule.coordinates import ordinal
+from lampwork.schedule.groups import volume
+from lampwork.schedule.machine import Machine
+
+_ACROSS_LANES = 12  # cycles to combine the lanes of an accumulator
+
+
+def into_stages(statements: Sequence[Statement]) -> list[Stage]:
+    """Puts each statement in the first stage with its inner axes by which all that it reads is ready."""
+    stages: list[list[Statement]] = []
+    written = {}
+    for statement in statements:
+        earliest = 0
+        for element in statement.loaded:
+            if element.buffer in written:
+                number, writer = written[element.buffer]
+                at_once = writer.kind == "assign" and ordinal(element) == ordinal(writer.stored)
+                earliest = max(earliest, number if at_once else number + 1)
+        fitting = (n for n in range(earliest, len(stages)) if stages[n][0].inner == statement.inner)
+        if (number := next(fitting, len(stages))) == len(stages):
+            stages.append([])
+        stages[number].append(statement)
+        written[statement.stored.buffer] = number, statement
+    return [Stage(Loops(stage[0].inner), tuple(stage)) for stage in stages]
+
+
+def merge_axes(outer: tuple[Axis, ...], stages: list[Stage]) -> tuple[tuple[Axis, ...], list[Stage]]:
+    """Joins neighbouring loops that step through every buffer as one. Subscripts must be offsets by now."""
+    outer, statements = _merged(outer, [statement for stage in stages for statement in stage.statements])
+    remaining, merged = iter(statements), []
+    for stage in stages:
+        inner, own = _merged(stage.loops.axes, [next(remaining) for _ in stage.statements])
+        merged.append(Stage(Loops(inner), tuple([replace(statement, inner=inner) for statement in own])))
+    return outer, merged
+
+
+def _merged(axes: tuple[Axis, ...], statements: list[Statement]) -> tuple[tuple[Axis, ...], list[Statement]]:
+    for position in reversed(range(len(axes) - 1)):
+        high, low = axes[position : position + 2]
+        indices = {index for s in statements for expr in (s.target, s.value) for index in indices_in(expr)}
+        strides = [(stride_along(index, high), stride_along(index, low)) for index in indices]
+        if all(short is not None and long == short * low.extent for long, short in strides):
+            joined = Axis(low.name, high.extent * low.extent)
+            change = substituting({high: 0, low: joined})
+            axes, statements = (
+                (*axes[:position], joined, *axes[position + 2 :]),
+                [s.rewritten(change) for s in statements],
+            )
+    return axes, statements
+
+
+def vectorise(outer: tuple[Axis, ...], stages: list[Stage], machine: Machine) -> tuple[Loops, list[Stage]]:
+    """Runs vectors along one outer axis, or along an inner axis of each stage, whichever is cheaper."""
+    lanes = max(machine.lanes(DType.float32), 8)
+    statements = [statement for stage in stages for statement in stage.statements]
+    points = estimate(volume(outer))
+
+    def along_outer(axis: Axis) -> float:
+        return points * sum(_cycles(stage, axis, lanes) for stage in stages)
+
+    inner_choices = [_best_inner_axis(stage, lanes) for stage in stages]
+    along_inner = points * sum(_cycles(stage, axis, lanes) for stage, axis in zip(stages, inner_choices))
+    best = min(reversed(outer), key=along_outer, default=None)
+    if best is not None and along_outer(best) <= along_inner:
+        return _loops(outer, best, _width(best, statements, lanes, accumulates=False)), stages
+
+    vectorised = []
+    for stage, axis in zip(stages, inner_choices):
+        if axis is not None:
+            accumulates = any(statement.kind == "reduce" for statement in stage.statements)
+            stage = Stage(
+                _loops(stage.loops.axes, axis, _width(axis, stage.statements, lanes, accumulates)), stage.statements
+            )
+        vectorised.append(stage)
+    return Loops(outer), vectorised
+
+
+def _best_inner_axis(stage: Stage, lanes: int) -> Axis | None:
+    if any(statement.kind in ("scan", "scatter") for statement in stage.statements):
+        return None  # their inner steps happen in order
+    return min((*reversed(stage.loops.axes), None), key=lambda axis: _cycles(stage, axis, lanes))
+
+
+def _cycles(stage: Stage, axis: Axis | None, lanes: int) -> float:
+    """For one point of the outer axes."""
+    inner = axis in stage.loops.axes
+    step = overhead = 0
+    for statement in stage.statements:
+        step += 1 + arithmetic_cost(statement.value)
+        for access in accesses_of(statement):
+            home = access.element.buffer.home
+            if home is Home.REGISTER or (access.stores and statement.kind == "reduce"):
+                continue
+            # Under an outer vector, each element of a scratch buffer is a whole vector.
+            step += CONTIGUOUS if axis is None or (home is Home.SCRATCH and not inner) else access.cost(axis)
+        if statement.kind == "reduce":
+            last = accesses_of(statement)[-1]
+            stored = axis is not None and not inner and last.element.buffer.home is not Home.REGISTER
+            overhead += last.cost(axis) if axis and stored else _ACROSS_LANES * inner
+    extent = 1 if axis is None else estimate(axis.extent)
+    busy_lanes = max(extent, 1) / max(-(-extent // lanes), 1)
+    steps = estimate(stage.loops.volume) * step
+    return steps / busy_lanes + overhead if inner else (steps + overhead) / busy_lanes
+
+
+def _width(axis: Axis, statements: Sequence[Statement], lanes: int, accumulates: bool) -> int:
+    """Several registers to a vector give the processor independent chains of instructions to overlap."""
+    if isinstance(axis.extent, int) and axis.extent < lanes:
+        return 1 << (axis.extent - 1).bit_length()
+    cost = sum(arithmetic_cost(statement.value) for statement in statements)
+    in_memory = [
+        a for s in statements for a in accesses_of(s) if a.element.buffer.home not in (Home.REGISTER, Home.SCRATCH)
+    ]
+    if cost > 160 or any(access.cost(axis) > EVERY_OTHER for access in in_memory):
+        return lanes
+    extent = estimate(axis.extent)
+    for registers in (4, 2) if accumulates and cost <= 8 else (2,):
+        width = registers * lanes
+        if extent >= 8 * width or (isinstance(axis.extent, int) and extent % width == 0):
+            return width
+    return lanes
+
+
+def _loops(axes: tuple[Axis, ...], vector: Axis, width: int) -> Loops:
+    return Loops((*[axis for axis in axes if axis != vector], vector), width)

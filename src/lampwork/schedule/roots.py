@@ -1,0 +1,118 @@
+"""Chooses the nodes that get a statement of their own. Every other node is written out inside its users.
+
+A root need not reach memory: fusion may later put it in the same kernel as its users. So the rule can be strict, and
+all but forbid computing anything twice.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from lampwork.ir import graph as ir
+from lampwork.ir.index import Axis, estimate, product, variables
+from lampwork.ir.scalar_ops import SCALAR_OPS
+
+_ALWAYS_ROOTS = (ir.Reduce, ir.Scan, ir.Scatter, ir.Matmul, ir.Convolution, ir.Attention)
+_TILED = (ir.Matmul, ir.Convolution, ir.Attention)
+
+_LARGEST_EXPRESSION = 48  # nodes; this bounds both the depth of recursion and the size of a statement
+_CHEAP_TO_REPEAT = 8  # of arithmetic that reads no memory
+_CHEAP_TO_BROADCAST = 20  # less than a transcendental; it usually moves out of the inner loop anyway
+
+
+class _Repeats(IntEnum):
+    """How often users evaluate each element of a node."""
+
+    ONCE = 0
+    BROADCAST = 1
+    OFTEN = 2
+
+
+@dataclass(frozen=True, slots=True)
+class _Inlined:
+    size: int = 1
+    cost: int = 0
+    loads: bool = False
+
+
+_LOADED = _Inlined(loads=True)
+
+
+def find_roots(graph: ir.Graph) -> set[ir.Node]:
+    results = [output.value for output in graph.outputs] + [write.value for write in graph.writes]
+    results += [check.holds for check in graph.checks]
+    roots = {node for node in results if not _is_free(node)}
+    uses, repeats = _demands(graph, results)
+    inlined: dict[ir.Node, _Inlined] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ir.Input):
+            inlined[node] = _LOADED
+            continue
+        parts = [inlined[arg] for arg in node.args]
+        whole = _Inlined(
+            size=1 + sum(part.size for part in parts),
+            cost=_own_cost(node) + sum(part.cost for part in parts),
+            loads=any(part.loads for part in parts),
+        )
+        wasteful = not _is_free(node) and (
+            (uses[node] > 1 and (whole.loads or whole.cost > _CHEAP_TO_REPEAT))
+            or repeats[node] is _Repeats.OFTEN
+            or (repeats[node] is _Repeats.BROADCAST and whole.cost > _CHEAP_TO_BROADCAST)
+        )
+        if wasteful or whole.size > _LARGEST_EXPRESSION or isinstance(node.op, _ALWAYS_ROOTS):
+            roots.add(node)
+        inlined[node] = _LOADED if node in roots else whole
+    return roots
+
+
+def _is_free(node: ir.Node) -> bool:
+    """Whether the node costs no more than loading its value would."""
+    if isinstance(node.op, ir.Cast):
+        return node.dtype.size > node.args[0].dtype.size
+    if isinstance(node.op, ir.Overlay):
+        return isinstance(node.args[1].op, ir.Fill)
+    return isinstance(node.op, ir.View | ir.Input | ir.Fill | ir.Iota)
+
+
+def _own_cost(node: ir.Node) -> int:
+    if isinstance(node.op, ir.Map):
+        return SCALAR_OPS[node.op.name].cost
+    return 0 if _is_free(node) else 2
+
+
+def _demands(graph: ir.Graph, results: list[ir.Node]) -> tuple[dict[ir.Node, int], dict[ir.Node, _Repeats]]:
+    """Counts the uses of each node, looking through the free ones, which are copied into each of their users."""
+    uses = dict.fromkeys(graph.nodes, 0)
+    repeats = dict.fromkeys(graph.nodes, _Repeats.ONCE)
+    for node in results:
+        uses[node] += 1
+    for node in reversed(graph.nodes):
+        free = _is_free(node)
+        for number, arg in enumerate(node.args):
+            uses[arg] += uses[node] if free else 1
+            inherited = repeats[node] if free else _Repeats.ONCE
+            repeats[arg] = max(repeats[arg], inherited, _repeats_of(node, number))
+    return uses, repeats
+
+
+def _repeats_of(node: ir.Node, operand: int) -> _Repeats:
+    if isinstance(node.op, _TILED):
+        return _Repeats.OFTEN
+    if operand > 0 or not isinstance(node.op, ir.View | ir.Overlay | ir.Gather):
+        return _Repeats.ONCE
+    elements, source_elements = estimate(product(node.shape)), estimate(product(node.args[0].shape))
+    if isinstance(node.op, ir.Gather):
+        return _Repeats.OFTEN if elements > source_elements else _Repeats.ONCE
+    moving = {variable for subscript in node.op.subscripts for variable in variables(subscript)}
+    reads = estimate(product([axis.extent for axis in moving if isinstance(axis, Axis)]))
+    # A border of padding adds a few reads; overlapping windows multiply them.
+    if 2 * reads > 3 * source_elements and not (isinstance(node.op, ir.Overlay) and _is_shifted(node)):
+        return _Repeats.OFTEN
+    return _Repeats.BROADCAST if elements > reads else _Repeats.ONCE
+
+
+def _is_shifted(node: ir.Node) -> bool:
+    """Whether an overlay shows each element of its patch once at most, each subscript following one axis."""
+    assert isinstance(node.op, ir.Overlay)
+    return all(sum(isinstance(v, Axis) for v in variables(subscript)) <= 1 for subscript in node.op.subscripts)

@@ -1,0 +1,333 @@
+"""Writes each root of a tensor graph as a statement, in a group of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from lampwork.ir import graph as ir
+from lampwork.ir.graph import Shape, axes_of
+from lampwork.ir.index import (
+    Axis,
+    Index,
+    Maximum,
+    Variable,
+    binaries,
+    estimate,
+    never_negative,
+    product,
+    substitute,
+    unflatten,
+)
+from lampwork.ir.loops import (
+    Apply,
+    Attend,
+    Buffer,
+    Constant,
+    Core,
+    CoreResult,
+    Element,
+    Expr,
+    Factor,
+    Guard,
+    Home,
+    IndexValue,
+    Lookup,
+    Product,
+    Statement,
+    indices_in,
+    substituting,
+)
+from lampwork.ir.origin import Origin
+from lampwork.schedule.groups import Gate, Group, Work
+from lampwork.schedule.roots import find_roots
+
+# With fewer filters to a group, as in a depthwise convolution, a register tile would be mostly empty.
+_FEWEST_TILED_FILTERS = 3
+
+
+def write_statements(graph: ir.Graph) -> Work:
+    return _Writer(graph).work
+
+
+class _Writer:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._buffers: dict[ir.Node, Buffer] = {}
+        self._groups: list[Group] = []
+        self._origins: dict[Origin, None] = {}
+        self._lookups = 0
+        roots = find_roots(graph)
+
+        outputs: dict[ir.Node, list[Buffer]] = {}
+        for position, output in enumerate(graph.outputs):
+            if 0 not in output.value.shape:
+                buffer = Buffer(output.value.shape, output.value.dtype, Home.OUTPUT, output.strides, position)
+                outputs.setdefault(output.value, []).append(buffer)
+        for node in graph.nodes:
+            destinations = outputs.get(node, [])
+            if isinstance(node.op, ir.Input):
+                self._buffers[node] = Buffer(node.shape, node.dtype, Home.INPUT, node.op.strides, node.op.position)
+            elif node in roots:
+                self._buffers[node] = self._compute(node, destinations.pop() if destinations else _fresh(node))
+            for buffer in destinations:
+                self._groups.append(self._assignment(node, buffer))
+
+        gates = [Gate(self._snapshot(check.holds), check.label) for check in graph.checks]
+        writes = [write for write in graph.writes if 0 not in write.target.shape]
+        for write in writes:
+            if not isinstance(write.value.op, ir.Fill):
+                self._buffers[write.value] = self._snapshot(write.value)
+        # Targets are looked up afresh, since one that is also a value to write now stands for its snapshot.
+        stores = [self._assignment(write.value, _input_buffer(write.target)) for write in writes]
+        self.work = Work(self._groups, gates, stores)
+
+    def _snapshot(self, node: ir.Node) -> Buffer:
+        """A buffer with the node's value that no write to an input can change."""
+        buffer = self._buffers.get(node)
+        if buffer is None or buffer.home is Home.INPUT:
+            buffer = _fresh(node)
+            self._groups.append(self._assignment(node, buffer))
+        return buffer
+
+    # Statements
+
+    def _compute(self, node: ir.Node, buffer: Buffer) -> Buffer:
+        if isinstance(node.op, ir.Scatter):
+            self._groups.append(self._assignment(node.args[0], buffer))
+            self._groups[-1].sealed = True
+        self._note(node)
+        match node.op:
+            case ir.Reduce() | ir.Scan():
+                group = self._accumulation(node, node.op, buffer)
+            case ir.Scatter():
+                group = self._scatter(node, node.op, buffer)
+            case ir.Matmul():
+                group = self._matmul(node, buffer)
+            case ir.Convolution():
+                group = self._convolution(node, node.op, buffer)
+            case ir.Attention():
+                group = self._attention(node, node.op, buffer)
+            case _:
+                group = self._assignment(node, buffer)
+        self._groups.append(group)
+        return buffer
+
+    def _assignment(self, node: ir.Node, buffer: Buffer) -> Group:
+        axes = _axes("i", node.shape)
+        return self._group(axes, Statement(Element(buffer, _at(axes)), self._read(node, _at(axes))))
+
+    def _accumulation(self, node: ir.Node, op: ir.Reduce | ir.Scan, buffer: Buffer) -> Group:
+        [source] = node.args
+        dims = op.dims if isinstance(op, ir.Reduce) else (op.dim,)
+        outer = _axes("i", [size for dim, size in enumerate(source.shape) if dim not in dims])
+        inner = _axes("j", [source.shape[dim] for dim in dims])
+        kept, combined = iter(outer), iter(inner)
+        at = _at([next(combined if dim in dims else kept) for dim in range(len(source.shape))])
+        value = self._read(source, at)
+        if isinstance(op, ir.Scan):
+            return self._group(outer, Statement(Element(buffer, at), value, inner, "scan", op.combiner))
+        return self._group(outer, Statement(Element(buffer, _at(outer)), value, inner, "reduce", op.combiner))
+
+    def _scatter(self, node: ir.Node, op: ir.Scatter, buffer: Buffer) -> Group:
+        _, updates, *positions = node.args
+        axes = _axes("i", updates.shape)
+        subscripts = _moved(op.subscripts, updates.shape, _at(axes))
+        # Steps along an axis that is itself a subscript never meet at one element, so they may run in any order.
+        outer = tuple(axis for axis in axes if axis in subscripts)
+        inner = tuple(axis for axis in axes if axis not in subscripts)
+        target = self._indirect(subscripts, node.shape, positions, _at(axes), lambda at: Element(buffer, at))
+        return self._group(outer, Statement(target, self._read(updates, _at(axes)), inner, "scatter", op.combiner))
+
+    def _matmul(self, node: ir.Node, buffer: Buffer) -> Group:
+        left, right = node.args
+        batch = _axes("i", node.shape[:-2])
+        m, n, k = Axis("m", node.shape[-2]), Axis("n", node.shape[-1]), Axis("k", left.shape[-1])
+        factor = Factor(self._read(left, _at([*batch, m, k])), m, k)
+        core = Product(batch, n, (k,), factor, self._read(right, _at([*batch, k, n])))
+        return self._tiled(core, Element(buffer, _at(core.axes)))
+
+    def _convolution(self, node: ir.Node, op: ir.Convolution, buffer: Buffer) -> Group:
+        """A product of the filters with a matrix that has a column for each output position, and is never stored."""
+        image, weight = node.args
+        filters, depth_shape, space = weight.shape[0] // op.groups, weight.shape[1:], node.shape[2:]
+
+        def pixel(sample: Index, group: Index, position: Shape, tap: Shape) -> Expr:
+            steps = zip(position, tap[1:], op.stride, op.dilation, op.padding)
+            at = [p * stride + t * dilation - padding for p, t, stride, dilation, padding in steps]
+            bounds = (*at, *[size - 1 - subscript for size, subscript in zip(image.shape[2:], at)])
+            inside = self._read(image, (sample, group * depth_shape[0] + tap[0], *at))
+            return _guard(bounds, inside, Constant(0.0, node.dtype))
+
+        if estimate(filters) < _FEWEST_TILED_FILTERS:
+            outer, inner = _axes("i", [node.shape[0], op.groups, filters, *space]), _axes("j", depth_shape)
+            sample, group, filter_, *position = _at(outer)
+            channel = group * filters + filter_
+            factors = (pixel(sample, group, (*position,), _at(inner)), self._read(weight, (channel, *_at(inner))))
+            target = Element(buffer, (sample, channel, *position))
+            return self._group(outer, Statement(target, Apply("mul", factors, node.dtype), inner, "reduce", "add"))
+
+        batch, depth = _axes("i", [node.shape[0], op.groups]), _axes("k", depth_shape)
+        m, n, k = Axis("m", filters), Axis("n", product(space)), Axis("k", product(depth_shape))
+        sample, group, filter_, column, step = _at([*batch, m, n, k])
+        channel, place = group * filters + filter_, unflatten(column, space)
+        factor = Factor(self._read(weight, (channel, *unflatten(step, depth_shape))), m, k)
+        core = Product(batch, n, _moving(depth) or (k,), factor, pixel(sample, group, place, _at(depth)))
+        return self._tiled(core, Element(buffer, (sample, channel, *place)))
+
+    def _attention(self, node: ir.Node, op: ir.Attention, buffer: Buffer) -> Group:
+        query, key, value, *bias = node.args
+        batch = _axes("i", node.shape[:-2])
+        q, k = Axis("n", query.shape[-2]), Axis("k", key.shape[-2])
+        d, e = Axis("d", query.shape[-1]), Axis("m", value.shape[-1])
+        core = Attend(
+            batch,
+            q,
+            query=self._read(query, _at([*batch, q, d])),
+            key=Factor(self._read(key, _at([*batch, k, d])), k, d),
+            value=Factor(self._read(value, _at([*batch, k, e])), e, k),
+            bias=self._read(bias[0], _at([*batch, q, k])) if bias else None,
+            scale=op.scale,
+            causal=op.causal,
+        )
+        return self._tiled(core, Element(buffer, _at([*batch, q, e])))
+
+    def _tiled(self, core: Core, target: Element) -> Group:
+        statement = Statement(target, CoreResult(target.dtype))
+        return Group(_moving(core.axes), [statement], core, self._take_origins())
+
+    def _group(self, outer: Sequence[Axis], statement: Statement) -> Group:
+        outer, inner = _moving(outer), _moving(statement.inner)
+        if statement.kind in ("scan", "scatter"):
+            return Group(outer, [statement.rewritten(lambda expr: expr, inner)], None, self._take_origins(), True)
+        if not inner:
+            statement = Statement(statement.target, statement.value)
+        outer, statement = _split_axes(outer, inner, statement)
+        return Group(outer, [statement], None, self._take_origins())
+
+    def _note(self, node: ir.Node) -> None:
+        if node.origin is not None:
+            self._origins[node.origin] = None
+
+    def _take_origins(self) -> list[Origin]:
+        origins, self._origins, self._lookups = list(self._origins), {}, 0
+        return origins
+
+    # Expressions
+
+    def _read(self, node: ir.Node, at: Shape) -> Expr:
+        """The node's element at the given subscripts."""
+        if (buffer := self._buffers.get(node)) is not None:
+            return Element(buffer, at)
+        self._note(node)
+        match node.op:
+            case ir.View(subscripts):
+                return self._read(node.args[0], _moved(subscripts, node.shape, at))
+            case ir.Map(name):
+                return Apply(name, tuple([self._read(arg, at) for arg in node.args]), node.dtype)
+            case ir.Cast():
+                return Apply("cast", (self._read(node.args[0], at),), node.dtype)
+            case ir.Fill(value):
+                return Constant(value, node.dtype)
+            case ir.Iota(index):
+                return IndexValue(*_moved((index,), node.shape, at))
+            case ir.Overlay(conditions, subscripts):
+                patch = self._read(node.args[0], _moved(subscripts, node.shape, at))
+                return _guard(_moved(conditions, node.shape, at), patch, self._read(node.args[1], at))
+            case ir.Concat(dim):
+                return self._piece(node.args, dim, at)
+            case ir.Gather(subscripts):
+                source, *positions = node.args
+                moved = _moved(subscripts, node.shape, at)
+                return self._indirect(moved, source.shape, positions, at, lambda at: self._read(source, at))
+        raise AssertionError(f"{node} must be a root")
+
+    def _piece(self, pieces: Sequence[ir.Node], dim: int, at: Shape) -> Expr:
+        """Finds the piece of a concatenation by bisection."""
+        if len(pieces) == 1:
+            return self._read(pieces[0], at)
+        middle = len(pieces) // 2
+        *_, boundary = accumulate(piece.shape[dim] for piece in pieces[:middle])
+        past = at[dim] - boundary
+        second = self._piece(pieces[middle:], dim, (*at[:dim], past, *at[dim + 1 :]))
+        return _guard((past,), second, self._piece(pieces[:middle], dim, at))
+
+    def _indirect(
+        self,
+        subscripts: Sequence[Index | None],
+        shape: Shape,
+        positions: Sequence[ir.Node],
+        at: Shape,
+        element: Callable[[Shape], Expr],
+    ) -> Expr:
+        """An element some of whose subscripts, the Nones, are read from `positions`."""
+        looked_up: list[Axis] = []
+        resolved: list[Index] = []
+        for subscript, size in zip(subscripts, shape, strict=True):
+            if subscript is None:
+                self._lookups += 1
+                looked_up.append(subscript := Axis(f"g{self._lookups}", size))
+            resolved.append(subscript)
+        body = element(tuple(resolved))
+        for axis, position in zip(looked_up, positions, strict=True):
+            body = Lookup(axis, self._read(position, at), body, body.dtype)
+        return body
+
+
+def _fresh(node: ir.Node) -> Buffer:
+    return Buffer(node.shape, node.dtype)
+
+
+def _input_buffer(node: ir.Node) -> Buffer:
+    assert isinstance(node.op, ir.Input)
+    return Buffer(node.shape, node.dtype, Home.INPUT, node.op.strides, node.op.position)
+
+
+def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
+    return tuple([Axis(f"{prefix}{dim}", size) for dim, size in enumerate(shape)])
+
+
+def _moving(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    return tuple([axis for axis in axes if axis.extent != 1])
+
+
+def _at(axes: Sequence[Axis]) -> Shape:
+    return tuple([0 if axis.extent == 1 else axis for axis in axes])
+
+
+def _moved(indices: Sequence[Index | None], shape: Shape, at: Shape) -> tuple[Index, ...]:
+    """Formulas over the axes of a shape, at the given subscripts. A None stays as it is."""
+    values: dict[Variable, Index] = {axis: value for axis, value in zip(axes_of(shape), at) if isinstance(axis, Axis)}
+    return tuple([index if index is None else substitute(index, values) for index in indices])  # type: ignore[misc]
+
+
+def _guard(conditions: Shape, inside: Expr, outside: Expr) -> Expr:
+    if any(never_negative(-1 - condition) for condition in conditions):
+        return outside
+    open_conditions = tuple([condition for condition in conditions if not never_negative(condition)])
+    return Guard(open_conditions, inside, outside, outside.dtype) if open_conditions else inside
+
+
+def _split_axes(
+    outer: tuple[Axis, ...], inner: tuple[Axis, ...], statement: Statement
+) -> tuple[tuple[Axis, ...], Statement]:
+    """Splits each axis that a reshape divides, which leaves subscripts linear. Loops that can merge do so later."""
+    while split := _exact_division((*outer, *inner), statement):
+        axis, divisor = split
+        high, low = Axis(axis.name + "a", axis.extent // divisor), Axis(axis.name + "b", divisor)
+        outer, inner = (
+            tuple(new for old in axes for new in ((high, low) if old == axis else (old,))) for axes in (outer, inner)
+        )
+        statement = statement.rewritten(substituting({axis: high * divisor + low}))
+    # Inner axes are named by position, so that statements with equal loops can share them.
+    named = _axes("j", [axis.extent for axis in inner])
+    return outer, statement.rewritten(substituting(dict(zip(inner, named))), named) if inner else statement
+
+
+def _exact_division(axes: tuple[Axis, ...], statement: Statement) -> tuple[Axis, Index] | None:
+    for index in indices_in(statement.value):
+        for atom in binaries(index):
+            axis, divisor = atom.left, atom.right
+            divides = not isinstance(atom, Maximum) and isinstance(axis, Axis) and axis in axes
+            if divides and never_negative(divisor - 1) and axis.extent != divisor and axis.extent % divisor == 0:
+                return axis, divisor
+    return None

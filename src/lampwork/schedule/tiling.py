@@ -1,0 +1,180 @@
+"""Fits matrix products and attention to the registers and caches.
+
+A register tile broadcasts single elements of its left operand, which can therefore be read where it lies, and loads
+whole vectors of its right operand, which is first packed into panels. Since a product can be transposed, either
+operand can take either part: `nn.Linear` and convolution weights go on the left, and are never copied.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.index import Axis, Index, dense_strides, estimate, flatten, product, stride_along, unflatten
+from lampwork.ir.loops import (
+    Attend,
+    AttentionBlocking,
+    Blocking,
+    Buffer,
+    Core,
+    Element,
+    Expr,
+    Factor,
+    Home,
+    Product,
+    substituting,
+)
+from lampwork.schedule.accesses import CONTIGUOUS, Access, accesses_in, accesses_of
+from lampwork.schedule.groups import Group
+from lampwork.schedule.machine import CACHE_LINE, Machine
+
+import os
+
+_E = lambda n, d: int(os.environ.get(n, d))
+_PANELS_PER_ROW_TILE = _E("PANELS", 4)  # enough work on a tile of the left operand to hide fetching the next one
+_MOST_PANELS = _E("MOST", 16)
+_STREAMED_DEPTH = _E("SDEPTH", 128)
+_MOST_PARTIAL_SUMS_BYTES = 1 << 20
+_KEYS_PER_BLOCK = 256
+
+
+def orient(group: Group, machine: Machine) -> None:
+    """Transposes the group's product if that is cheaper, given the layouts known so far."""
+    if isinstance(group.core, Product):
+        epilogue = [access for statement in group.statements for access in accesses_of(statement)]
+        group.core = min((group.core, _transposed(group.core)), key=lambda core: _cycles(core, epilogue, machine))
+
+
+def _transposed(core: Product) -> Product:
+    step, extents = core.left.depth, tuple([axis.extent for axis in core.depth])
+    left, right = core.right, core.left.value
+    if core.depth != (step,):
+        left = substituting(dict(zip(core.depth, unflatten(step, extents))))(left)
+        right = substituting({step: flatten(core.depth, dense_strides(extents))})(right)
+    return Product(core.batch, core.left.rows, core.depth, Factor(left, core.columns, step), right)
+
+
+def _cycles(core: Product, epilogue: list[Access], machine: Machine) -> float:
+    lanes = machine.lanes(core.right.dtype)
+    rows, columns, depth = (estimate(axis.extent) for axis in (core.left.rows, core.columns, core.left.depth))
+    vectors = -(-columns // lanes)
+    # Two multiply-adds start each cycle, and fewer than eight accumulators cannot keep them busy.
+    accumulators = min(rows, machine.tile_rows) * min(vectors, machine.tile_vectors)
+    multiplying = rows * vectors * depth / 2 * max(1, 8 / accumulators)
+    packing = 2 * vectors * depth * (1 + _vector_cost(list(accesses_in(core.right)), core.columns))
+    copying = 0.0
+    if (along := _copy_direction(core.left, depth, machine)) is not None:
+        passes = -(-columns // (_MOST_PANELS * machine.panel_width(core.right.dtype)))
+        copying = passes * rows * depth / lanes * (4 + 2 * _vector_cost(list(accesses_in(core.left.value)), along))
+    return multiplying + packing + copying + rows * vectors * _vector_cost(epilogue, core.columns)
+
+
+def _vector_cost(accesses: list[Access], axis: Axis) -> int:
+    """A buffer that has no layout yet is taken to get the one that suits."""
+    return sum(CONTIGUOUS if access.element.buffer.strides is None else access.cost(axis) for access in accesses)
+
+
+def _copy_direction(factor: Factor, depth: int, machine: Machine) -> Axis | None:
+    """The axis along which to copy each tile of the factor, or None if it can be read in place."""
+    value = factor.value
+    if isinstance(value, Element):
+        if value.buffer.strides is None:
+            return None
+        row_stride, depth_stride = (stride_along(value.offset, axis) for axis in (factor.rows, factor.depth))
+        if row_stride is not None and depth_stride is not None:
+            step = abs(estimate(depth_stride)) * value.dtype.size
+            # Each step of a strided tile takes a line, and a stride of many lines reaches only some of the cache.
+            lines_apart = step // CACHE_LINE if step % CACHE_LINE == 0 else 1
+            crowding = min(lines_apart & -lines_apart, 64) or 1
+            if step < CACHE_LINE or depth * CACHE_LINE * crowding <= machine.l1_bytes:
+                return None
+    accesses = list(accesses_in(value))
+    return min((factor.depth, factor.rows), key=lambda axis: _vector_cost(accesses, axis))
+
+
+def block(core: Core, machine: Machine) -> Core:
+    """Adds block sizes and scratch buffers to a core whose operands have their layouts."""
+    return _block_product(core, machine) if isinstance(core, Product) else _block_attention(core, machine)
+
+
+def _block_product(core: Product, machine: Machine) -> Product:
+    dtype = core.right.dtype
+    width = machine.panel_width(dtype)
+    panel_row_bytes = width * dtype.size
+    steps, taps = core.depth[0].extent, product([axis.extent for axis in core.depth[1:]])
+    all_panels = -(-_at_most(core.columns.extent, 1 << 30) // width)
+
+    # The packed block stays in the second-level cache while the left operand streams past it.
+    budget = machine.l2_bytes * _E("BUDGET", 6) // 8
+    streams = _streams(core.right, core, machine)
+    if streams:
+        budget, deepest = (
+            machine.l2_bytes * _E("SBUDGET", 2) // 8,
+            _STREAMED_DEPTH,
+        )  # leaves room for the block being prefetched
+    else:
+        deepest = budget // (min(all_panels, _PANELS_PER_ROW_TILE) * panel_row_bytes)
+    depth = _even_block(steps, max(1, deepest // estimate(taps)), multiple=16 if taps == 1 else 1)
+    panels = max(1, min(all_panels, _MOST_PANELS, budget // (depth * estimate(taps) * panel_row_bytes)))
+
+    rows = machine.tile_rows
+    if _at_most(steps, depth + 1) > depth:
+        # Partial sums wait in scratch from one block of the depth to the next.
+        most = _at_most(core.left.rows.extent, _MOST_PARTIAL_SUMS_BYTES // (panels * panel_row_bytes))
+        rows *= -(-most // rows)
+    # The spare row keeps panels from starting in the same set of the cache.
+    packed = _scratch((panels, depth * taps + 1, width), dtype)
+    blocking = Blocking(depth, panels, rows, packed, _scratch((rows, panels * width), dtype), streams)
+    return replace(core, left=_placed(core.left, depth * taps, machine), blocking=blocking)
+
+
+def _streams(operand: Expr, core: Product, machine: Machine) -> bool:
+    """Whether the right operand is a large input, read along its rows."""
+    accesses = list(accesses_in(operand))
+    if len(accesses) != 1 or len(core.depth) != 1:
+        return False
+    element = accesses[0].element
+    size = estimate(core.columns.extent * core.depth[0].extent) * element.dtype.size
+    along_rows = stride_along(element.offset, core.columns) == 1
+    return element.buffer.home is Home.INPUT and along_rows and size > machine.l2_bytes
+
+
+def _block_attention(core: Attend, machine: Machine) -> Attend:
+    dtype = core.query.dtype
+    width, spare_rows = machine.panel_width(dtype), machine.tile_rows
+    keys = _even_block(core.key.rows.extent, _KEYS_PER_BLOCK, multiple=machine.tile_rows)
+    blocking = AttentionBlocking(
+        keys,
+        packed=_scratch((core.key.depth.extent, width), dtype),
+        scores=_scratch((keys + spare_rows, width), dtype),
+        sums=_scratch((core.value.rows.extent + spare_rows, width), dtype),
+    )
+    # A tile is used on one panel only, so a copy never pays unless the operand must be converted.
+    key, value = _placed(core.key, core.key.depth.extent, machine, 0), _placed(core.value, keys, machine, 0)
+    return replace(core, key=key, value=value, blocking=blocking)
+
+
+def _placed(factor: Factor, depth: Index, machine: Machine, crowding_depth: int | None = None) -> Factor:
+    along = _copy_direction(factor, estimate(depth) if crowding_depth is None else crowding_depth, machine)
+    if along is None:
+        return factor
+    shape = (machine.tile_rows, depth + 16) if along == factor.depth else (depth, 8)
+    return replace(factor, copy=_scratch(shape, factor.value.dtype), copy_along=along)
+
+
+def _even_block(extent: Index, most: int, multiple: int) -> int:
+    """A block size of about `most` at most, which leaves no small remainder."""
+    if not isinstance(extent, int):
+        return max(most // multiple, 1) * multiple
+    if extent <= most:
+        return extent
+    blocks = -(-extent // most)
+    return -(-extent // (blocks * multiple)) * multiple
+
+
+def _at_most(size: Index, limit: int) -> int:
+    return min(size, limit) if isinstance(size, int) else limit
+
+
+def _scratch(shape: tuple[Index, ...], dtype: DType) -> Buffer:
+    return Buffer(shape, dtype, Home.SCRATCH, dense_strides(shape))
