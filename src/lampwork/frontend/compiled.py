@@ -12,7 +12,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from lampwork.frontend.dispatcher import Dispatcher
+from lampwork.capture.interpreter import attributes
+from lampwork.capture.interpreter.machine import Interpreter
+from lampwork.capture.interpreter.models import model
+from lampwork.frontend.dispatcher import NESTED_MODELS, Dispatcher
 from lampwork.frontend.request import Request
 
 alive: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
@@ -26,7 +29,7 @@ class CompiledFunction:
 
     def __init__(self, function: Callable[..., Any], request: Request, like: object = None) -> None:
         self._function = function
-        self._dispatcher = Dispatcher(function, request)
+        self._dispatcher = Dispatcher(function, request, like or function)
         functools.update_wrapper(self, like or function, updated=())  # type: ignore[arg-type]
         alive.add(self)
 
@@ -60,3 +63,9 @@ class CompiledFunction:
     def __setstate__(self, state: tuple[tuple[Any, ...], Request]) -> None:
         parts, request = state
         CompiledFunction.__init__(self, types.MethodType(*parts) if len(parts) == 2 else parts[0], request)
+
+
+@model(CompiledFunction.__call__, table=NESTED_MODELS)
+def _inline(vm: Interpreter, method: Any, compiled: CompiledFunction, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled function that is called in another's capture becomes part of that one's program."""
+    return vm.call(attributes.get(vm, compiled, "_function"), args, kwargs)

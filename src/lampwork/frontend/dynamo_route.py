@@ -24,7 +24,9 @@ _LEAST_DYNAMO_LIMIT = 32
 
 
 class DynamoRoute:
-    def __init__(self, function: Callable[..., Any], request: Request, records: list[Version]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], request: Request, dynamic: bool | None, records: list[Version]
+    ) -> None:
         self._request = request
         # Dynamo keeps its back ends for good, so ours must not lead back to the model.
         self._compiler = _GraphCompiler(request, records)
@@ -38,7 +40,7 @@ class DynamoRoute:
             _with_own_code(function),
             backend=self._compiler,
             fullgraph=request.fullgraph,
-            dynamic=request.dynamic,
+            dynamic=dynamic,
             **extras,
         )
 

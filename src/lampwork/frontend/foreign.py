@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lampwork.errors import CheckFailed
 from lampwork.frontend.request import Request
+from lampwork.normal_form import check
+
+if TYPE_CHECKING:
+    from lampwork.capture.recording import Recording
 
 
 def call_backend(request: Request, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -25,3 +30,61 @@ def call_backend(request: Request, graph: torch.fx.GraphModule, inputs: Sequence
     if not callable(compiled):
         raise TypeError(f"a back end must return a callable, but {request.backend!r} returned {compiled!r}")
     return compiled
+
+
+def compile_recording(request: Request, recording: Recording, inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """Gives a recorded graph to the request's back end, with example inputs that it may run it on."""
+    examples = [_spare(tensor) if at in recording.written else tensor for at, tensor in enumerate(inputs)]
+    labels, written = _return_conditions(recording.graph.graph) if recording.checks else ([], [])
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        compiled = call_backend(request, recording.graph.to_module(), examples)
+    if not labels:
+        return compiled
+
+    def run(*inputs: torch.Tensor) -> Sequence[Any]:
+        outputs = compiled(*inputs)
+        count = len(outputs) - len(written) - len(labels)
+        for label, condition in zip(labels, outputs[count + len(written) :]):
+            check(condition, label)
+        for position, contents in zip(written, outputs[count:]):
+            inputs[position].copy_(contents)
+        return outputs[:count]  # type: ignore[no-any-return]
+
+    return keeping_random_state(run, recording)
+
+
+def keeping_random_state(program: Callable[..., Any], recording: Recording) -> Callable[..., Any]:
+    """A call that stops is made again, and must then draw the same numbers."""
+    if not recording.is_random:
+        return program
+
+    def run(*inputs: torch.Tensor) -> Any:
+        state = torch.get_rng_state()
+        try:
+            return program(*inputs)
+        except (CheckFailed, RuntimeError, IndexError):
+            torch.set_rng_state(state)
+            raise
+
+    return run
+
+
+def _spare(tensor: torch.Tensor) -> torch.Tensor:
+    spare = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return spare.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _return_conditions(graph: torch.fx.Graph) -> tuple[list[int], list[int]]:
+    """Other back ends can't stop midway, so the graph returns its writes and conditions, for us to apply and test.
+
+    Gives the label of each condition, and the position of each written input.
+    """
+    inputs = list(graph.find_nodes(op="placeholder"))
+    checks = list(graph.find_nodes(op="call_function", target=check))
+    writes = list(graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+    output: Any = graph.output_node()
+    output.args = ((*output.args[0], *(node.args[1] for node in writes), *(node.args[0] for node in checks)),)
+    found = [node.args[1] for node in checks], [inputs.index(node.args[0]) for node in writes]
+    for node in checks + writes:
+        graph.erase_node(node)
+    return found

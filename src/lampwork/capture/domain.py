@@ -1,0 +1,185 @@
+"""Teaches the interpreter about tensors, and makes sure that the recorder sees all that PyTorch does with them."""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lampwork.capture import fused_modules, torch_models, value_checks  # noqa: F401  (the first registers models)
+from lampwork.capture.interpreter.machine import Domain, Interpreter
+from lampwork.capture.interpreter.models import Model
+from lampwork.capture.interpreter.operators import read_plain
+from lampwork.capture.interpreter.sources import MISSING, Source
+from lampwork.capture.origins import is_library_file
+from lampwork.capture.recorder import NEEDS_GRADIENTS, Recorder, is_ordinary, tensors_in
+from lampwork.capture.trace import Unsupported, Value
+from lampwork.ir.origin import Origin
+
+_MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    tensor: torch.Tensor
+    value: Value
+    version: int | None  # PyTorch's count of writes to it, before the call
+
+
+class TensorInterpreter(Interpreter):
+    domain: TensorDomain
+
+    def __init__(self, models: dict[int, Model], on_give_up: Callable[[], None]) -> None:
+        super().__init__(TensorDomain(self, models, on_give_up))
+
+
+class TensorDomain(Domain):
+    NEEDS_GRADIENTS = NEEDS_GRADIENTS
+
+    def __init__(self, vm: Interpreter, models: dict[int, Model], on_give_up: Callable[[], None]) -> None:
+        scalar_types = torch_models.numpy_scalar_types()
+        self.atom_types = frozenset([*torch_models.ATOM_TYPES, *scalar_types])
+        self.models = torch_models.MODELS | models | {id(cls): torch_models.construct_scalar for cls in scalar_types}
+        self.vm, self.on_give_up = vm, on_give_up
+        self.recorder = Recorder(self._origin, vm.give_up)
+        self.inputs: dict[Source, Input] = {}
+        self.open_scopes = 0  # of inference mode, whose exit puts back the dispatch keys that it found on entry
+        self.padded_twins: dict[int, tuple[Any, Any, Any]] = {}
+        self._module_paths: dict[int, str] = {}
+
+    def adopt(self, value: Any, source: Source) -> bool:
+        if not self.is_leaf(value):
+            return False
+        if is_ordinary(value) and not torch._C._functorch.is_functorch_wrapped_tensor(value):
+            version = None if value.is_inference() else value._version
+            self.inputs[source] = Input(value, self.recorder.add_input(value), version)
+        else:
+            self.vm.give_up(f"{as_written(source.spelled())} isn't an ordinary dense tensor")
+        return True
+
+    def is_leaf(self, value: Any) -> bool:
+        return issubclass(type(value), torch.Tensor)
+
+    def model_for(self, function: Any) -> Model | None:
+        return torch_models.model_for(function)
+
+    def read_attribute(self, descriptor: Any, owner: Any) -> Any:
+        name = descriptor.__name__
+        if descriptor.__objclass__ is not torch._C.TensorBase:
+            return MISSING
+        if name in torch_models.METADATA_ATTRIBUTES and not (name == "shape" and owner.is_nested):
+            return descriptor.__get__(owner)
+        if name in torch_models.VIEW_ATTRIBUTES:
+            return self.call(descriptor.__get__, name, (owner,), {})
+        if name in torch_models.GUARDED_ATTRIBUTES:
+            return self.vm.ledger.read_slot(owner, descriptor)
+        return MISSING
+
+    def obstacle(self, function: types.FunctionType) -> str | None:
+        if vars(function).get("_torchdynamo_disable"):
+            return "is marked with torch.compiler.disable"
+        home = function.__globals__.get("__name__")
+        if type(home) is str and home.startswith(("torch._dynamo.", "torch._higher_order_ops", "torch._functorch")):
+            return None if home == "torch._dynamo.external_utils" else "is for Dynamo to handle"
+        return None
+
+    def is_library(self, file: str) -> bool:
+        return is_library_file(file)
+
+    def paused(self) -> AbstractContextManager[Any]:
+        return self.recorder.paused()
+
+    def stop(self) -> None:
+        self.recorder.is_recording = False
+        self._leave_dispatcher()
+        self.on_give_up()
+
+    def _leave_dispatcher(self) -> None:
+        if not self.recorder.depth and not self.open_scopes:
+            self.recorder.uninstall()
+
+    def call(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls one of PyTorch's C functions, and accounts for its every tensor and its result."""
+        vm, recorder = self.vm, self.recorder
+        read_plain(vm, (args, kwargs) if kwargs else args, leaves=True)
+        if not vm.watching or name in torch_models.METADATA_FUNCTIONS:
+            return function(*args, **kwargs)
+        operands = tensors_in((args, kwargs))
+        # C code may read a tensor's memory without any operator. The sign is a tensor that no operator took.
+        recorder.unread = {value: tensor for tensor in operands if (value := recorder.find(tensor)) is not None}
+        operators, checks = recorder.operator_count, len(recorder.checks)
+        try:
+            result = _without_autocast_cache(function, args, kwargs)
+            if vm.watching:
+                self._account_for(name, result, recorder.operator_count > operators, len(recorder.checks) > checks)
+            return result
+        except Exception as error:
+            if not isinstance(error, TypeError):  # which comes from parsing the arguments, not from their values
+                vm.give_up(f"{name} raised {type(error).__name__}")
+            raise
+        finally:
+            recorder.unread = {}
+            if not vm.watching:
+                self._leave_dispatcher()
+
+    def _account_for(self, name: str, result: Any, ran_operators: bool, made_checks: bool) -> None:
+        recorder, results = self.recorder, tensors_in(result)
+        for tensor in results:
+            if (value := recorder.find(tensor)) is None:
+                return self.vm.give_up(f"{name} makes a tensor without an operator")
+            recorder.unread.pop(value, None)
+            is_input_or_its_view = value.root.placeholder is not None
+            if tensor.requires_grad and value.placeholder is None and (tensor.grad_fn or not is_input_or_its_view):
+                return self.vm.give_up(NEEDS_GRADIENTS)
+        if result is NotImplemented or name in torch_models.TAKING_METADATA:
+            return None
+        if not results and not (ran_operators and (made_checks or result is None or name == "equal" or result == ())):
+            return self.vm.give_up(f"it calls {name}, which reads more of a tensor than its layout and values")
+        if name.endswith("_") and not name.endswith(("__", "dropout_")) and not ran_operators:
+            return self.vm.give_up(f"it calls {name}, which changes a tensor without an operator")
+        for tensor in list(recorder.unread.values()):
+            self.pin(tensor)
+        return None
+
+    def pin(self, tensor: torch.Tensor) -> None:
+        """Makes the program check that the tensor has the values that it has now."""
+        try:
+            with self.recorder.paused(), torch.no_grad():
+                value_checks.pin(self.recorder, tensor)
+        except Unsupported as error:
+            self.vm.give_up(str(error))
+
+    def _origin(self) -> Origin | None:
+        if (frame := self.vm.user_frame()) is None:
+            return None
+        firsts = (f.locals[0] for f in self.vm.frames() if f.locals)
+        module = next((first for first in firsts if issubclass(type(first), torch.nn.Module)), None)
+        if id(module) not in self._module_paths:
+            old = self.vm.ledger.olds.get(id(module))
+            self._module_paths[id(module)] = as_written(old.source.spelled()).partition(".")[2] if old else ""
+        return _shared_origin(frame.code.code.co_filename, frame.line, self._module_paths[id(module)])
+
+
+_shared_origin = functools.lru_cache(maxsize=256)(Origin)
+
+
+def as_written(text: str) -> str:
+    """Spells the entries of a module's tables as the attributes that users know them as."""
+    return _MODULE_TABLE.sub(r".\1", text)
+
+
+def _without_autocast_cache(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A cast that autocast takes from its cache runs no operator."""
+    if not (torch._C._is_any_autocast_enabled() and torch.is_autocast_cache_enabled()):
+        return function(*args, **kwargs)
+    torch.set_autocast_cache_enabled(False)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(True)

@@ -1,0 +1,176 @@
+"""Turns a ledger's reads into one function that says whether they all still hold, and explains when they don't."""
+
+from __future__ import annotations
+
+import functools
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from lampwork.capture.interpreter import sources as s
+from lampwork.capture.interpreter.ledger import Ledger
+from lampwork.capture.interpreter.sources import MISSING, Source
+
+# An object with this many lines of guards gets a function of its own. Objects of one shape, such as the layers of a
+# model, then share their code, which is what keeps compiling the guards of a large model to a few milliseconds.
+_LINES_WORTH_A_FUNCTION = 12
+_NAMESPACES = (s.NAMESPACE, s.HIDDEN_NAMESPACE)
+
+
+class Condition(NamedTuple):
+    """A guard of the domain's own."""
+
+    test: Callable[..., bool]
+    takes_leaves: bool = False
+    expected: bool = True
+
+
+class Constants:
+    """The globals of generated code. Only plain integers and strings are ever written into its text."""
+
+    def __init__(self) -> None:
+        self.scope: dict[str, Any] = dict(s.HELPERS)
+        self._names: dict[Any, str] = {}
+
+    def name(self, value: Any) -> str:
+        cls = type(value)
+        if value is None or cls is bool or (cls is int and abs(value) < 1 << 63) or (cls is str and len(value) < 200):
+            return repr(value)
+        return self.global_name(value)
+
+    def global_name(self, value: Any) -> str:
+        # By value where it is safe, so that objects with equal settings get equal text.
+        key = (type(value), value) if type(value) in (int, float, str) and value else id(value)
+        if (name := self._names.get(key)) is None:
+            name = self._names[key] = f"c{len(self._names)}"
+            self.scope[name] = value
+        return name
+
+    def define(self, text: str, name: str) -> Any:
+        exec(compile(text, f"<lampwork {name}>", "exec"), self.scope)
+        return self.scope.pop(name)
+
+
+class Guards:
+    """`check(function, args, kwargs)` gives None, or two lists: the values of `leaves` and those of `kept`."""
+
+    def __init__(self, ledger: Ledger, leaves: Iterable[Source], wanted: Iterable[Source]) -> None:
+        ledger.separate_written_objects()
+        # What is known of classes comes first: it is why the steps from their instances run none of the user's code.
+        self._roots = sorted(ledger.roots, key=lambda root: (s.CONSTANT, s.ARGUMENT, s.QUERY).index(root.step))
+        self._aliases = ledger.aliases
+        self._distinct = list(ledger.distinct.values()) if len(ledger.distinct) > 1 else []
+        self._is_leaf = set(leaves)
+        self._is_kept = {*wanted, *self._distinct, *(source for pair in self._aliases for source in pair)}
+        self.leaves: list[Source] = []
+        self.kept: list[Source] = []
+        self._constants = Constants()
+        self._functions: dict[str, str] = {}
+        self._lines = [line for root in self._roots for line in self._visit(root, "", 0)]
+
+    def compile(self, conditions: Sequence[Condition] = ()) -> Callable[..., tuple[list[Any], list[Any]] | None]:
+        name, position = self._constants.name, {source: at for at, source in enumerate(self.kept)}
+        lines = self._lines + [f"if K[{position[a]}] is not K[{position[b]}]: return" for a, b in self._aliases]
+        if self._distinct:
+            addresses = ", ".join(f"id(K[{position[source]}])" for source in self._distinct)
+            lines.append(f"if len({{{addresses}}}) != {len(self._distinct)}: return")
+        first: list[str] = []
+        for test, takes_leaves, expected in conditions:
+            line = f"if {'not ' * expected}{name(test)}({'*L' * takes_leaves}): return"
+            (lines if takes_leaves else first).append(line)
+        text = [f"def {function}(v0, L, K):\n {body}\n return True" for body, function in self._functions.items()]
+        text += ["def check(function, args, kwargs):", " L = []; K = []", " try:"]
+        text += [f"  {line}" for line in first + lines]
+        text += [" except Exception: return", " return L, K"]
+        self._lines, self._functions = [], {}
+        check: Callable[..., Any] = self._constants.define("\n".join(text), "check")
+        return check
+
+    def _visit(self, source: Source, parent: str, depth: int) -> list[str]:
+        name = self._constants.name
+        is_leaf, is_kept = source in self._is_leaf, source in self._is_kept
+        uses = len(source.tests) + len(source.children) + is_leaf + is_kept
+        if not uses:
+            return []
+        if source.step is s.ARGUMENT:
+            value = source.operand
+        else:
+            value = source.step.code.format(parent, name(source.operand) if "{1}" in source.step.code else None)
+        if uses == 1 and source.tests and source.tests[0][0] is not s.EQUAL:
+            return [self._tests(source, value)]
+        is_instance = any(child.step in _NAMESPACES for child in source.children[:2])
+        if is_instance and source.step is not s.CONSTANT and _size(source) >= _LINES_WORTH_A_FUNCTION:
+            body = "\n ".join(self._body(source, "v0", 0))
+            function = self._functions.setdefault(body, f"holds_{len(self._functions)}")
+            return [f"if not {function}({value}, L, K): return"]
+        if value.isidentifier():
+            return self._body(source, value, depth)
+        return [f"v{depth + 1} = {value}", *self._body(source, f"v{depth + 1}", depth + 1)]
+
+    def _body(self, source: Source, value: str, depth: int) -> list[str]:
+        lines = [self._tests(source, value)] if source.tests else []
+        if source in self._is_leaf:
+            self.leaves.append(source)
+            lines.append(f"L.append({value})")
+        if source in self._is_kept:
+            self.kept.append(source)
+            lines.append(f"K.append({value})")
+        for child in source.children:
+            lines += self._visit(child, value, depth)
+        return lines
+
+    def _tests(self, source: Source, value: str) -> str:
+        constants = self._constants
+        tests = [
+            test.fails.format(value, constants.global_name(operand) if test is s.EQUAL else constants.name(operand))
+            for test, operand in source.tests
+        ]
+        return f"if {' or '.join(tests)}: return"
+
+    def explain(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | list[Any]:
+        """Says which guard fails, with the old and new value. If none does, gives the values of the leaves."""
+        given = {"function": function, "args": args, "kwargs": kwargs}
+        values: dict[Source, Any] = {}
+        pending = self._roots[::-1]
+        while pending:
+            source = pending.pop()
+            try:
+                parent = values[source.parent] if source.parent else None
+                is_given = source.step is s.ARGUMENT
+                value = given[source.operand] if is_given else _evaluator(source.step.code)(parent, source.operand)
+            except Exception:
+                return f"{source.spelled()} is gone"
+            values[source] = value
+            for test, operand in source.tests:
+                if _evaluator(test.fails)(value, operand):
+                    subject = s.spell(test.subject, source.spelled(), operand)
+                    old = {s.LACKS: MISSING, s.HOLDS: True, s.HOLDS_NO: False}.get(test, operand)
+                    return f"{subject} was {_shown(old)}, is now {_shown(_evaluator(test.observed)(value, operand))}"
+            pending += source.children[::-1]
+        for first, second in self._aliases:
+            if values[first] is not values[second]:
+                return f"{second.spelled()} was {first.spelled()}, is now another object"
+        seen: dict[int, Source] = {}
+        for source in self._distinct + self.leaves:
+            if (other := seen.setdefault(id(values[source]), source)) is not source:
+                return f"{source.spelled()} and {other.spelled()} were different objects, are now the same"
+        return [values[source] for source in self.leaves]
+
+
+def _size(source: Source) -> int:
+    """The number of guards within two steps, which is enough to tell a large object from a small one."""
+    return sum(len(child.tests) + 2 * len(child.children) for child in source.children)
+
+
+@functools.cache
+def _evaluator(template: str) -> Callable[[Any, Any], Any]:
+    function: Callable[[Any, Any], Any] = eval(f"lambda v, c: {template.format('v', 'c')}", dict(s.HELPERS))
+    return function
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, type):
+        return value.__name__
+    if hasattr(value, "co_firstlineno"):
+        return f"{value.co_name} at {value.co_filename}:{value.co_firstlineno}"
+    return reprlib.repr(value)

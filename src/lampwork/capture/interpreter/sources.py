@@ -1,0 +1,128 @@
+"""Paths from the roots of a call to the state it read, and the tests that this state passed.
+
+Steps and tests are Python expression templates, in which `{0}` is the object and `{1}` a constant operand.
+"""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass
+from typing import Any
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "absent"
+
+
+MISSING: Any = _Missing()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    code: str
+    spelling: str  # as the user would write it
+
+
+ARGUMENT = Step("{1}", "{1}")  # a root that is passed to the check; the operand is its name
+CONSTANT = Step("{1}", "{1}")  # a root that is guarded by identity wherever it was found
+QUERY = Step("{1}()", "{1}")  # a root that is the answer of a function of process-wide state
+ITEM = Step("{0}[{1}]", "{0}[{1!r}]")
+DICT_ITEM = Step("dict.get({0}, {1}, MISSING)", "{0}[{1!r}]")
+TUPLE_ITEM = Step("tuple.__getitem__({0}, {1})", "{0}[{1!r}]")
+NAMESPACE = Step("{0}.__dict__", "{0}.__dict__")
+HIDDEN_NAMESPACE = Step("object.__getattribute__({0}, '__dict__')", "{0}.__dict__")
+SLOT = Step("slot({0}, {1})", "{0}.{1.__name__}")
+ELEMENTS = Step("tuple({1}.__iter__({0}))", "{0}")
+VALUES = Step("tuple({1}.values({0}))", "list({0}.values())")
+REFERENT = Step("{0}()", "{0}()")
+CONTEXT = Step("{0}.get(MISSING)", "{0}.get()")
+
+
+def attribute_step(name: str) -> Step:
+    """For the attributes of built-in types, whose names are not the user's text."""
+    return Step("{0}." + name, "{0}." + name)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Test:
+    fails: str
+    subject: str = "{0}"  # what to call the thing tested, in a message
+    observed: str = "{0}"  # its value, for the same message
+
+
+IDENTICAL = Test("{0} is not {1}")
+EQUAL = Test("{0} is not {1} and differs({0}, {1})")
+TYPE = Test("type({0}) is not {1}", "type({0})", "type({0})")
+ADDRESS = Test("id({0}) != {1}", "id({0})", "id({0})")
+EMPTY = Test("{0}", "len({0})", "len({0})")
+LENGTH = Test("len({0}) != {1}", "len({0})", "len({0})")
+BASE_LENGTH = Test("length({0}) != {1}", "len({0})", "length({0})")
+KEYS = Test("[*{0}] != {1}", "list({0})", "[*{0}]")
+LACKS = Test("{1} in {0}", "{0}[{1!r}]", "{0}[{1}]")
+HOLDS = Test("{1} not in {0}", "({1!r} in {0})", "False")
+HOLDS_NO = Test("{1} in {0}", "({1!r} in {0})", "True")
+
+
+class Source:
+    """One place that was read: the result of a step from its parent."""
+
+    __slots__ = ("children", "label", "operand", "parent", "step", "tests")
+
+    def __init__(self, parent: Source | None, step: Step, operand: Any = None) -> None:
+        self.parent, self.step, self.operand = parent, step, operand
+        self.children: list[Source] = []
+        self.tests: list[tuple[Test, Any]] = []
+        self.label: str | None = None  # a better name than the path, where there is one
+        if parent is not None:
+            parent.children.append(self)
+
+    def spelled(self) -> str:
+        if self.label is not None:
+            return self.label
+        return spell(self.step.spelling, self.parent.spelled() if self.parent else "", self.operand)
+
+
+def spell(template: str, subject: str, operand: Any) -> str:
+    """Fills in a template for a message, writing an entry of a namespace as the attribute or global that it is."""
+    if template.endswith("[{1!r}]") and isinstance(operand, str):
+        if subject == "globals()":
+            return operand
+        if subject.endswith(".__dict__"):
+            return f"{subject.removesuffix('.__dict__')}.{operand}"
+    return template.format(subject, operand)
+
+
+CONTAINER_BASES: tuple[Any, ...] = (collections.OrderedDict, dict, list, set, frozenset, collections.deque, tuple)
+
+
+def container_base(value: object) -> Any:
+    """The built-in container type that holds the value's contents, or None."""
+    cls = type(value)
+    return next((base for base in CONTAINER_BASES if issubclass(cls, base)), None)
+
+
+def differs(value: Any, expected: Any) -> bool:
+    """Stricter than `!=`: tells 1 from 1.0 and True, and 0.0 from -0.0, but takes NaN to be NaN."""
+    cls = type(expected)
+    if type(value) is not cls:
+        return True
+    if cls is int or cls is str or (cls is float and expected and expected == expected):
+        return bool(value != expected)
+    if cls is tuple:
+        return len(value) != len(expected) or any(map(differs, value, expected))
+    return repr(value) != repr(expected) or bool(value != expected and expected == expected)
+
+
+def slot(owner: object, descriptor: Any) -> Any:
+    try:
+        return descriptor.__get__(owner, type(owner))
+    except (AttributeError, ValueError):  # an empty cell raises ValueError
+        return MISSING
+
+
+def length(container: object) -> int:
+    return int(container_base(container).__len__(container))
+
+
+HELPERS = {"MISSING": MISSING, "differs": differs, "slot": slot, "length": length}

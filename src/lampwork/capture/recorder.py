@@ -1,0 +1,323 @@
+"""Runs each operator of the call for real, and adds its functional form to the trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lampwork.capture import value_checks
+from lampwork.capture.schemas import COMPOSITE, functional_twin, traits_of, with_defaults
+from lampwork.capture.trace import Node, Trace, Unsupported, Value, View, spec_of
+from lampwork.ir.origin import Origin
+from lampwork.normal_form import check
+
+aten = torch.ops.aten
+NEEDS_GRADIENTS = "it needs gradients"
+# Python loops unroll, and beyond this the graph would take longer to compile than it could save.
+_MOST_NODES = 60_000
+_RESPELLED = {
+    aten.detach.default: aten.alias.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+_PENDING: Any = object()
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, where: Callable[[], Origin | None], give_up: Callable[[str], None]) -> None:
+        super().__init__()
+        self.trace = Trace(where)
+        self.give_up = give_up
+        self.is_recording = True
+        self.is_random = False
+        self.checks: list[str] = []  # by label, what each check expects
+        self.unread: dict[Value, torch.Tensor] = {}  # see `TensorDomain.call`, which fills and inspects this
+        self.operator_count = 0
+        self.internal_error: Exception | None = None
+        self.depth = 0  # of operators being handled, during which PyTorch has taken this mode off its stack
+        self._is_installed = False
+        # By address. The weak reference reserves the address, yet lets the tensor's memory go as early as in eager.
+        self._values: dict[int, tuple[Value, Any]] = {}
+        self._result: Any = _PENDING
+        self._is_probing = False  # an error now comes from an operator of our own choosing, not from the user's
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the base class would import Dynamo to shield `__torch_dispatch__` from it
+
+    def install(self) -> None:
+        # Not `__enter__`, which also sets flags that all threads share.
+        torch._C._push_on_torch_dispatch_stack(self)
+        self._is_installed = True
+
+    def uninstall(self) -> None:
+        if self._is_installed:
+            torch._C._pop_torch_dispatch_stack(None)
+            self._is_installed = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_installed = self._is_installed
+        self.uninstall()
+        try:
+            yield
+        finally:
+            if was_installed:
+                self.install()
+
+    # Tensors
+
+    def add_input(self, tensor: torch.Tensor) -> Value:
+        return self._bind(tensor, Value(Node(None, (), {}, spec_of(tensor))))
+
+    def find(self, tensor: torch.Tensor) -> Value | None:
+        known = self._values.get(tensor._cdata)
+        return known[0] if known else None
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        if (value := self.find(tensor)) is None:
+            raise Unsupported("it uses a tensor that no recorded operator made")
+        return value
+
+    def _bind(self, tensor: torch.Tensor, value: Value) -> Value:
+        self._values[tensor._cdata] = value, torch._C._WeakTensorRef(tensor)
+        return value
+
+    def _nodes(self, argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            self.unread.pop(value := self.value_of(argument), None)
+            return self.trace.read(value)
+        if isinstance(argument, list | tuple):
+            return tuple([self._nodes(element) for element in argument])
+        if isinstance(argument, dict):
+            return {name: self._nodes(element) for name, element in argument.items()}
+        if isinstance(argument, torch.Generator | torch.UntypedStorage | torch.ScriptObject):
+            raise Unsupported(f"it passes a {type(argument).__name__} to an operator")
+        return argument
+
+    # Operators
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.is_recording:
+            return op(*args, **kwargs)
+        self.depth += 1
+        try:
+            if traits_of(op).is_composite:
+                return self.expand(op._op_dk, COMPOSITE, *args, **kwargs)
+            return self._record_or_give_up(op, args, kwargs)
+        finally:
+            self.depth -= 1
+
+    def expand(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """From inside an operator, calls a function and records the operators that it runs."""
+        outer = self._result, self._is_probing
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+            self._result, self._is_probing = outer
+
+    def _record_or_give_up(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Whatever goes wrong in recording, the operator runs exactly once and its own result or error comes out."""
+        self._result = _PENDING
+        self.operator_count += 1
+        try:
+            self._record(op, args, kwargs)
+        except Unsupported as error:
+            self.give_up(str(error))
+        except Exception as error:
+            if self._result is not _PENDING:
+                self.internal_error = error
+            self.give_up(f"{op} raised {type(error).__name__}")
+            if self._result is _PENDING and not self._is_probing:
+                raise
+        result, self._result, self._is_probing = self._result, _PENDING, False
+        return op(*args, **kwargs) if result is _PENDING else result
+
+    def execute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the user's operator."""
+        self._is_probing = False
+        self._result = op(*args, **kwargs)
+        return self._result
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._is_probing = True
+        traits = traits_of(op)
+        if op.namespace not in ("aten", "prims"):
+            raise Unsupported(f"it calls the custom operator {op}")
+        if len(self.trace.nodes) > _MOST_NODES:
+            raise Unsupported(f"it runs more than {_MOST_NODES} operators")
+        self.is_random |= traits.is_random
+        if op is aten.lift_fresh.default:
+            self._lift(self.execute(op, args, kwargs))
+        elif op is aten.native_batch_norm.default:
+            self._batch_norm(op, args)
+        elif traits.changes_layout or op is aten.detach_.default:
+            self._change_layout(op, args, kwargs)
+        elif traits.written:
+            self._write(op, args, kwargs)
+        elif not value_checks.record(self, op, args, kwargs):
+            nodes = self._nodes(args), self._nodes(kwargs)
+            self.describe(op, args, *nodes, self.execute(op, args, kwargs))
+
+    def apply(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs and records a functional operator of our own."""
+        nodes = self._nodes(args), self._nodes(kwargs)
+        result = op(*args, **kwargs)
+        self.describe(op, args, *nodes, result)
+        return result
+
+    def describe(self, op: Any, args: Any, arg_nodes: Any, kwarg_nodes: Any, result: Any) -> None:
+        """Adds a functional or view operator that has run."""
+        if op is aten._reshape_alias.default:
+            op, arg_nodes = aten.view.default, arg_nodes[:2]
+        node = self.trace.emit(_RESPELLED.get(op, op), arg_nodes, kwarg_nodes, _spec(op, result))
+        is_single = isinstance(result, torch.Tensor)
+        operands = tensors_in(args)
+        for position, tensor in enumerate([result] if is_single else result):
+            if tensor is None:
+                continue
+            if not isinstance(tensor, torch.Tensor):
+                raise Unsupported(f"{op} returns a {type(tensor).__name__}")
+            own = node if is_single else self.trace.piece(node, position)
+            shared = [operand for operand in operands if torch._C._is_alias_of(operand, tensor)]
+            if not shared:
+                value = self._bind(tensor, Value(own))
+            elif shared[0] is not args[0] or self.find(tensor) is not None:
+                raise Unsupported(f"{op} returns one of its arguments")
+            else:
+                value = self._bind(tensor, self._view_of(args[0], own, View(node, None if is_single else position)))
+            if is_single and not tensor.is_floating_point():
+                self.unread[value] = tensor
+
+    def _view_of(self, tensor: torch.Tensor, node: Node, view: View) -> Value:
+        parent = self.value_of(tensor)
+        if view.call.target is aten.as_strided.default:
+            has_offset = with_defaults(view.call.target, view.call.args)[3] is not None
+            if parent.root.writes or (has_offset and parent.root.placeholder is not None):
+                raise Unsupported("it uses as_strided on memory whose layout a graph doesn't fix")
+            parent.root.has_raw_view = True
+        return Value(node, parent, view)
+
+    def constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of the tensor's present contents, which the graph holds."""
+        copy = tensor.detach().clone()
+        self._bind(copy, Value(self.trace.emit(copy, (), {}, _spec("a constant", copy))))
+        return copy
+
+    def require(self, condition: torch.Tensor, expectation: str) -> None:
+        """Makes the program stop unless all of a bool tensor is true, as it is now."""
+        self.trace.emit(check, (self._nodes(condition), len(self.checks)), {}, None)
+        self.checks.append(f"{expectation} at {self.trace.where()}")
+
+    def _lift(self, tensor: torch.Tensor) -> None:
+        if self.find(tensor) is None:
+            source = self.value_of(self.constant(tensor)).node
+            self._bind(tensor, Value(self.trace.emit(aten.lift_fresh_copy.default, (source,), {}, spec_of(tensor))))
+
+    def _change_layout(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The tensor becomes a view of what it was."""
+        twin, tensor = functional_twin(op), args[0]
+        if twin is None or not twin.is_view or self.value_of(tensor).placeholder is not None:
+            raise Unsupported(f"it changes a tensor's layout with {op}")
+        nodes = self._nodes(args), self._nodes(kwargs)
+        node = self.trace.emit(_RESPELLED.get(twin, twin), *nodes, spec_of(self.execute(op, args, kwargs)))
+        self._bind(tensor, self._view_of(tensor, node, View(node, None)))
+
+    def _write(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        traits, twin = traits_of(op), functional_twin(op)
+        targets = tensors_in([kwargs[place] if isinstance(place, str) else args[place] for place in traits.written])
+        if twin is None or traits_of(twin).depends_on_data:
+            raise Unsupported(f"{op} has no functional form")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+            raise Unsupported(NEEDS_GRADIENTS)
+        values = [self.value_of(target) for target in targets]
+        # The twin runs too, since only PyTorch knows the dtype and strides that it gives.
+        with _same_random_numbers_afterwards(targets[0].device, enabled=traits.is_random):
+            results = tensors_in(
+                self.expand(twin, *args, **{k: v for k, v in kwargs.items() if k not in traits.written})
+            )
+        self.execute(op, args, kwargs)
+        if not self.is_recording:
+            return
+        if len(results) != len(targets):
+            raise Unsupported(f"{op} has no functional form")
+        for target, value, result in zip(targets, values, results):
+            if traits.is_random and not torch.equal(result.to(target.dtype), target):
+                raise Unsupported(f"{op} draws its numbers in an order that {twin} doesn't")
+            self._store(target, value, result)
+
+    def _store(self, target: torch.Tensor, value: Value, result: torch.Tensor) -> None:
+        node = self._nodes(result)
+        if spec_of(target) != value.spec:  # an `out=` tensor was resized
+            if value.root.placeholder is not None or 0 not in value.spec.shape or node.spec != spec_of(target):
+                raise Unsupported("it resizes a tensor")
+            self._bind(target, Value(node))
+            return
+        if node.spec.shape != value.spec.shape or self.value_of(result).parent is not None:
+            raise Unsupported("an in-place operator differs from its functional form")
+        if node.spec.dtype != value.spec.dtype:
+            node = self._nodes(self.apply(aten._to_copy.default, result, dtype=value.spec.dtype))
+        self.unread.pop(value, None)
+        self.trace.write(value, node)
+
+    def _batch_norm(self, op: Any, args: tuple[Any, ...]) -> None:
+        """This operator writes its running statistics without declaring it."""
+        x, weight, bias, mean, variance, training, momentum, eps = args
+        nodes = self._nodes(args)
+        if mean is None and variance is None:
+            twin, nodes = aten._native_batch_norm_legit.no_stats, nodes[:3] + nodes[5:]
+        elif mean is None or variance is None:
+            raise Unsupported("a batch norm has only one of its running statistics")
+        elif not training:
+            twin, nodes = aten._native_batch_norm_legit_no_training.default, nodes[:5] + nodes[6:]
+        else:
+            twin = aten._native_batch_norm_legit_functional.default
+            *results, new_mean, new_variance = self.apply(twin, x, weight, bias, mean, variance, True, momentum, eps)
+            for tensor, twin_result in zip(self.execute(op, args, {}), results):
+                self._bind(tensor, self.value_of(twin_result))
+            self._store(mean, self.value_of(mean), new_mean)
+            self._store(variance, self.value_of(variance), new_variance)
+            return
+        self.describe(twin, args, nodes, {}, self.execute(op, args, {}))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for element in value if type(element) is not int for tensor in tensors_in(element)]
+    if type(value) is slice:
+        return tensors_in((value.start, value.stop, value.step))
+    return tensors_in(list(value.values())) if type(value) is dict and value else []
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a spec says all that there is to say about the tensor."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
+
+
+def _spec(op: Any, result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        if not is_ordinary(result):
+            raise Unsupported(f"{op} gives a tensor that isn't an ordinary dense one")
+        return spec_of(result)
+    if not isinstance(result, list | tuple):
+        raise Unsupported(f"{op} returns {type(result).__name__}, not tensors")
+    return tuple(None if element is None else _spec(op, element) for element in result)
+
+
+def _same_random_numbers_afterwards(device: torch.device, *, enabled: bool) -> Any:
+    if not enabled:
+        return contextlib.nullcontext()
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)

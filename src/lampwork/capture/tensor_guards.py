@@ -1,0 +1,89 @@
+"""The guards on tensors and on PyTorch's modes. They are PyTorch's own, in C++, and don't import Dynamo."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lampwork.capture.interpreter.guards import Condition
+
+_native: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a function transform or the JIT tracer is waiting to see each operator."""
+    C = torch._C
+    return bool(C._len_torch_dispatch_stack() or C._are_functorch_transforms_active() or C._get_tracing_state())
+
+
+def has_function_mode() -> bool:
+    return bool(torch._C._is_torch_function_mode_enabled())
+
+
+def _modes() -> dict[str, Any]:
+    autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+    return {
+        "torch.is_inference_mode_enabled()": torch.is_inference_mode_enabled(),
+        "torch.is_grad_enabled()": torch.is_grad_enabled(),
+        "autocast": autocast or "off",
+        "torch.get_default_dtype()": torch.get_default_dtype(),
+        "torch.get_num_threads()": torch.get_num_threads(),
+    }
+
+
+def _facts(tensor: Any) -> dict[str, Any]:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        return {"type({})": "not a dense tensor"}
+    return {
+        "type({})": type(tensor).__name__,
+        "{}.shape": tuple(tensor.shape),
+        "{}.dtype": tensor.dtype,
+        "{}.device": str(tensor.device),
+        "{}.stride()": tensor.stride(),
+        "{}.requires_grad": tensor.requires_grad,
+        "{}.is_inference()": tensor.is_inference(),
+    }
+
+
+class ModeGuard:
+    """Made before the call."""
+
+    def __init__(self) -> None:
+        self._guard, self._modes = _native.GlobalStateGuard(), _modes()
+        self.holds = self._guard.check
+
+    def explain(self) -> str | None:
+        for (name, old), new in zip(self._modes.items(), _modes().values()):
+            if old != new:
+                return f"{name} was {old}, is now {new}"
+        return None if self.holds() else f"PyTorch's setting {self._guard.reason().strip()} changed"
+
+
+class TensorGuard:
+    """Checks type, dispatch keys, dtype, device, requires_grad, shape and strides, and that no two are one object.
+
+    The dispatch keys are taken with those of the thread, so this also sees inference mode and `is_intercepted`.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._facts = [_facts(tensor) for tensor in tensors]
+        witness = [] if tensors else [torch.empty(0)]
+        check = _native.TensorGuards(*tensors, *witness, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self.holds = (lambda: check(*witness)) if witness else check
+
+    def explain(self, names: Sequence[str], tensors: Sequence[Any]) -> str | None:
+        for name, facts, tensor in zip(names, self._facts, tensors):
+            for (subject, old), new in zip(facts.items(), _facts(tensor).values()):
+                if old != new:
+                    return f"{subject.format(name)} was {old}, is now {new}"
+        return None if self.holds(*tensors) else "a tensor is of another kind"
+
+
+def conditions(modes: ModeGuard, tensors: TensorGuard) -> list[Condition]:
+    return [
+        Condition(torch._C._is_torch_function_mode_enabled, expected=False),
+        Condition(modes.holds),
+        Condition(tensors.holds, takes_leaves=True),
+    ]

@@ -1,0 +1,192 @@
+"""What PyTorch's C functions read, by kind, and the models of the few that fit no kind."""
+
+from __future__ import annotations
+
+import re
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lampwork.capture.interpreter import attributes, library_models
+from lampwork.capture.interpreter.models import Model, members, model
+from lampwork.capture.interpreter.operators import read_plain
+
+if TYPE_CHECKING:
+    from lampwork.capture.domain import TensorInterpreter as VM
+
+MODELS: dict[int, Model] = {}
+_C = torch._C
+_TENSOR = _C.TensorBase
+
+ATOM_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo)
+
+# What these read of a tensor is fixed by the guards on the inputs.
+METADATA_ATTRIBUTES = frozenset(
+    """shape dtype device ndim layout requires_grad itemsize nbytes is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia
+    is_ipu is_maia is_vulkan is_mkldnn is_nested is_quantized is_sparse is_sparse_csr""".split()  # noqa: SIM905
+)
+METADATA_FUNCTIONS = frozenset(
+    """size dim ndimension numel nelement stride element_size get_device is_contiguous is_floating_point is_complex
+    is_signed is_conj is_neg is_same_size is_inference result_type promote_types can_cast""".split()  # noqa: SIM905
+)
+# These run operators, but may take only the metadata of some of their tensors.
+TAKING_METADATA = frozenset(["to", "type", "type_as", "expand_as", "view_as", "reshape_as", "new", "new_tensor"])
+VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "data", "real", "imag"])
+GUARDED_ATTRIBUTES = frozenset(["grad", "is_leaf", "grad_fn"])
+
+_OPERATOR_MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special"}
+_QUERY = re.compile(r"_?(get|is|has|are|len|autocast_supported)_|_\w+_(is[A-Z_]|get[A-Z])")
+
+
+def model_for(function: Any) -> Model | None:
+    kind = type(function)
+    if kind is types.MethodDescriptorType or kind is types.WrapperDescriptorType:
+        return _tensor_function if function.__objclass__ is _TENSOR else None
+    if kind is types.BuiltinFunctionType:
+        name, home = function.__name__, function.__module__ or ""
+        if home in _OPERATOR_MODULES or getattr(_C._VariableFunctions, name, None) is function:
+            return _tensor_function
+        return _query if getattr(_C, name, None) is function and _QUERY.match(name) else None
+    if kind is type(torch.FloatTensor):
+        return _tensor_function
+    if (
+        kind.__module__ == "numpy"
+        and getattr(sys.modules["numpy"], getattr(function, "__name__", ""), None) is function
+    ):
+        return _numpy_function
+    return None
+
+
+def numpy_scalar_types() -> list[type]:
+    numpy = sys.modules.get("numpy")
+    return [cls for cls in numpy.sctypeDict.values() if issubclass(cls, numpy.number | numpy.bool_)] if numpy else []
+
+
+def _numpy_function(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Model code does some of its arithmetic on sizes with NumPy."""
+    vm.ledger.pin(function)
+    result = library_models.pure(vm, function, *args, **kwargs)
+    if type(result) not in vm.atom_types:
+        vm.give_up(f"it makes an array with numpy.{function.__name__}")
+    return result
+
+
+@model(torch.Tensor, table=MODELS)
+def _tensor_function(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return vm.domain.call(function, function.__name__, args, kwargs)
+
+
+@model(*members((torch._ops.OpOverload, torch._ops.OpOverloadPacket), "__call__"), table=MODELS)
+def _operator(vm: VM, method: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    vm.ledger.pin(op)
+    return vm.domain.call(op, op.__name__.partition(".")[0], args, kwargs)
+
+
+@model(*members((torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket), "__getattr__"), table=MODELS)
+def _find_operator(vm: VM, method: Any, owner: Any, name: str, /) -> Any:
+    return library_models.query(vm, getattr, owner, name)
+
+
+def _query(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not vm.ledger.is_atom((args, tuple(kwargs.values()))):
+        return vm.opaque(function, *args, **kwargs)
+    return library_models.query(vm, function, *args, **kwargs)
+
+
+@model(*members(_TENSOR, "__bool__ is_nonzero"), torch.is_nonzero, table=MODELS)
+def _truth(vm: VM, function: Any, tensor: Any, /) -> Any:
+    """Tests only whether the value is zero, where PyTorch's own way would pin the value."""
+    if vm.domain.is_leaf(tensor) and tensor.dtype is not torch.bool and tensor.numel() == 1:
+        tensor = tensor != 0
+    return _tensor_function(vm, function, tensor)
+
+
+@model(_TENSOR.tolist, table=MODELS)
+def _to_list(vm: VM, method: Any, tensor: Any, /) -> Any:
+    vm.domain.pin(tensor)
+    with vm.domain.paused():
+        return method(tensor)
+
+
+@model(_TENSOR.tensor_split, torch.tensor_split, table=MODELS)
+def _tensor_split(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for places in (*args[1:2], kwargs.get("tensor_indices_or_sections")):
+        if vm.domain.is_leaf(places):
+            vm.domain.pin(places)
+    return _tensor_function(vm, function, *args, **kwargs)
+
+
+@model(_TENSOR.requires_grad_, table=MODELS)
+def _set_requires_grad(vm: VM, method: Any, tensor: Any, /, requires_grad: Any = True) -> Any:
+    return tensor if tensor.requires_grad is requires_grad else vm.opaque(method, tensor, requires_grad)
+
+
+@model(*members(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"), table=MODELS)
+def _has_torch_function(vm: VM, function: Any, /, *args: Any) -> Any:
+    if function is _C._has_torch_function and args:
+        vm.ledger.read_whole(args[0])
+    if answer := function(*args):
+        vm.give_up("an argument overrides __torch_function__")
+    return answer
+
+
+# Modes. The guards fix them on entry, the call may change them, and it must leave them as it found them.
+
+_MODE_FUNCTIONS = """is_grad_enabled _set_grad_enabled is_inference_mode_enabled is_autocast_enabled set_autocast_enabled
+    get_autocast_dtype set_autocast_dtype is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype
+    _is_any_autocast_enabled _is_autocast_available is_autocast_cache_enabled set_autocast_cache_enabled
+    autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache get_default_dtype _get_tracing_state
+    _is_tracing _are_functorch_transforms_active _is_torch_function_mode_enabled _log_api_usage_once"""
+model(*members(_C, _MODE_FUNCTIONS), *ATOM_TYPES, table=MODELS)(library_models.pure)
+
+
+@model(*members(type(torch.FloatTensor), "__instancecheck__"), table=MODELS)
+@model(*members(type(vars(_C._InferenceMode)["__enter__"]), "__get__"), table=MODELS)
+def _harmless(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@model(_C._InferenceMode, _C._InferenceMode.__enter__, _C._InferenceMode.__exit__, table=MODELS)
+def _inference_scope(vm: VM, function: Any, /, *args: Any) -> Any:
+    if id(args[0]) in vm.ledger.olds:
+        return vm.opaque(function, *args)
+    vm.domain.open_scopes += {"__enter__": 1, "__exit__": -1}.get(function.__name__, 0)
+    return function(*args)
+
+
+@model(torch.compiler.is_compiling, table=MODELS)
+def _is_compiling(vm: VM, function: Any, /) -> bool:
+    # TransformerEncoder asks so as to avoid nested tensors, and would then differ from eager at padded positions.
+    return vm.frame is None or vm.frame.globals is not vars(torch.nn.modules.transformer)
+
+
+@model(*members(torch.autograd.profiler.record_function, "__enter__ __exit__"), table=MODELS)
+def _profiler_range(vm: VM, method: Any, scope: Any, /, *exception: Any) -> Any:
+    """A range means nothing once its operators are fused with their neighbours."""
+    if not exception:
+        attributes.put(vm, scope, "run_callbacks_on_exit", False)  # so that it can close even if we give up meanwhile
+    return None if exception else scope
+
+
+@model(vars(torch.autograd.Function)["apply"].__func__, table=MODELS)
+def _apply_custom_function(vm: VM, method: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where no gradient is needed, a custom function is just its `forward`."""
+    needs_gradients = any(isinstance(argument, torch.Tensor) and argument.requires_grad for argument in args)
+    if kwargs or (needs_gradients and torch.is_grad_enabled()):
+        vm.give_up(vm.domain.NEEDS_GRADIENTS)
+        return vm.call_natively(method, (cls, *args), kwargs)
+    if vm.lookup(cls, "setup_context") is vm.lookup(torch.autograd.Function, "setup_context"):
+        context = vm.call(torch.autograd.function.FunctionCtx, ())
+        context.needs_input_grad = tuple(isinstance(a, torch.Tensor) and a.requires_grad for a in args)
+        args = (context, *args)
+    with torch.no_grad():
+        return vm.call(attributes.get(vm, cls, "forward"), args)
+
+
+def construct_scalar(vm: VM, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    read_plain(vm, (args, kwargs))
+    if type(result := cls(*args, **kwargs)) not in vm.atom_types:
+        vm.give_up(f"it makes an array with numpy.{cls.__name__}")
+    return result

@@ -1,0 +1,203 @@
+"""The functional graph of a call, built as its operators run.
+
+Tensors that share memory form a tree: a root, and views of it. A write to any of them is carried up to the root
+through the inverse of each view, and the others are taken again from the new root when next read.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lampwork.ir.index import dense_strides
+from lampwork.ir.origin import Origin
+from lampwork.normal_form import TensorSpec
+
+aten = torch.ops.aten
+
+
+class Unsupported(Exception):
+    """The normal form can't express what the call did. The text completes "the call is unproved because ..."."""
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    target: Any  # an operator; a tensor, for a constant; None, for an input
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    spec: Any
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """How a tensor was taken from its parent."""
+
+    call: Node  # as first recorded, with the parent as its first argument
+    piece: int | None  # which of several results it is
+
+
+class Value:
+    """One tensor of the call."""
+
+    __slots__ = ("has_raw_view", "node", "parent", "placeholder", "root", "spec", "view", "writes")
+
+    def __init__(self, node: Node, parent: Value | None = None, view: View | None = None) -> None:
+        self.node, self.parent, self.view = node, parent, view
+        self.spec: TensorSpec = node.spec
+        self.root: Value = parent.root if parent else self
+        self.writes: int = parent.root.writes if parent else 0  # how many writes to the root `node` reflects
+        self.placeholder = node if node.target is None else None
+        self.has_raw_view = False  # something addresses this root's memory by strides
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    """As much of a GraphModule as the compiler reads. A real one generates Python code, which takes long."""
+
+    graph: torch.fx.Graph
+    constants: dict[str, torch.Tensor]
+
+    def __getattr__(self, name: str) -> torch.Tensor:
+        if name.startswith("_tensor_constant"):
+            return self.constants[name]
+        raise AttributeError(name)
+
+    def to_module(self) -> torch.fx.GraphModule:
+        return torch.fx.GraphModule(self.constants, self.graph)
+
+
+def spec_of(tensor: torch.Tensor) -> TensorSpec:
+    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+
+class Trace:
+    def __init__(self, where: Callable[[], Origin | None]) -> None:
+        self.nodes: list[Node] = []
+        self.where = where
+
+    def emit(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -> Node:
+        self.nodes.append(node := Node(target, args, kwargs, spec, self.where()))
+        return node
+
+    def piece(self, node: Node, position: int) -> Node:
+        return self.emit(operator.getitem, (node, position), {}, node.spec[position])
+
+    def read(self, value: Value) -> Node:
+        """The node for a tensor's present contents, laid out as the tensor is."""
+        if value.writes != value.root.writes:
+            assert value.parent is not None
+            value.node, value.writes = self._view(value, self.read(value.parent)), value.root.writes
+        elif value.node.spec is not value.spec and value.node.spec != value.spec:
+            layout = {"dtype": value.spec.dtype, "device": value.spec.device}
+            blank = self.emit(aten.empty_strided.default, (value.spec.shape, value.spec.strides), layout, value.spec)
+            value.node = self.emit(aten.copy.default, (blank, value.node), {}, value.spec)
+        return value.node
+
+    def result(self, value: Value) -> Node:
+        """The node to return for a tensor. One that shares an input's memory must go on sharing it."""
+        if value.root.placeholder is None or not value.root.writes:
+            return self.read(value)
+        return value.root.placeholder if value.parent is None else self._view(value, self.result(value.parent))
+
+    def write(self, value: Value, node: Node) -> None:
+        """Gives a tensor new contents, of its own shape and dtype."""
+        if value.root.has_raw_view:
+            raise Unsupported("it writes to a tensor that as_strided has viewed")
+        while value.parent is not None:
+            node, value = self._invert(value, value.parent, node), value.parent
+        value.node = node
+        value.writes += 1
+
+    def _view(self, value: Value, parent: Node) -> Node:
+        assert value.view is not None
+        call = value.view.call
+        node = self.emit(call.target, (parent, *call.args[1:]), call.kwargs, call.spec)
+        return node if value.view.piece is None else self.piece(node, value.view.piece)
+
+    def _invert(self, value: Value, parent: Value, node: Node) -> Node:
+        """The parent's contents, once those of its view are `node`."""
+        assert value.view is not None
+        call, piece = value.view.call, value.view.piece
+        name, rest, shape = call.target.overloadpacket.__name__, call.args[1:], parent.spec.shape
+        if name == "alias":
+            return node
+        is_reshape = name in ("view", "_unsafe_view", "squeeze", "unsqueeze") and value.spec.dtype == parent.spec.dtype
+        if is_reshape or (name == "expand" and _count(shape) == _count(value.spec.shape)):
+            return self._reshape(node, shape)
+        if name in ("t", "transpose", "permute"):
+            order = _permutation(name, rest, len(shape))
+            inverse = [order.index(dim) for dim in range(len(shape))]
+            spec = dataclasses.replace(node.spec, shape=shape, strides=tuple(node.spec.strides[d] for d in inverse))
+            return self.emit(aten.permute.default, (node, inverse), {}, spec)
+        if name in ("split", "split_with_sizes"):
+            dim = rest[1] if len(rest) > 1 else 0
+            start = sum(spec.shape[dim] for spec in call.spec[:piece])
+            name, rest = "slice", (dim, start, start + value.spec.shape[dim])
+        elif name == "unbind":
+            name, rest = "select", (rest[0] if rest else 0, piece)
+        if name not in ("slice", "select", "diagonal") or 0 in _strides_that_matter(parent.spec):
+            raise Unsupported(f"it writes through a view made by {call.target}")
+        scatter = getattr(aten, f"{name}_scatter").default
+        return self.emit(scatter, (self.read(parent), node, *rest), {}, parent.spec)
+
+    def _reshape(self, node: Node, shape: tuple[Any, ...]) -> Node:
+        dense = dataclasses.replace(node.spec, strides=dense_strides(node.spec.shape))
+        if _strides_that_matter(node.spec) != _strides_that_matter(dense):
+            node = self.emit(aten.clone.default, (node,), {"memory_format": torch.contiguous_format}, dense)
+        spec = dataclasses.replace(dense, shape=shape, strides=dense_strides(shape))
+        return self.emit(aten.view.default, (node, list(shape)), {}, spec)
+
+    def to_graph(self, inputs: Sequence[Value], outputs: Sequence[Node]) -> Graph:
+        writes = [
+            Node(aten.copy_.default, (value.placeholder, value.node), {}, value.spec)
+            for value in inputs
+            if value.writes
+        ]
+        graph, constants = torch.fx.Graph(), {}
+        made: dict[Any, torch.fx.Node] = {}
+
+        def convert(argument: Any) -> Any:
+            if isinstance(argument, list | tuple):
+                return [convert(element) for element in argument]
+            return made[argument] if type(argument) is Node else argument
+
+        for position, value in enumerate(inputs):
+            made[value.placeholder] = graph.placeholder(f"arg{position}")
+            made[value.placeholder].meta["spec"] = value.spec
+        for node in self.nodes + writes:
+            if isinstance(node.target, torch.Tensor):
+                constants[name := f"_tensor_constant{len(constants)}"] = node.target
+                made[node] = graph.create_node("get_attr", name)
+            else:
+                kwargs = {name: convert(argument) for name, argument in node.kwargs.items()}
+                name = node.target.__name__.partition(".")[0]
+                made[node] = graph.create_node("call_function", node.target, tuple(convert(node.args)), kwargs, name)
+            made[node].meta["spec"] = node.spec
+            if node.origin is not None:
+                made[node].meta["origin"] = node.origin
+        graph.output(tuple(convert(outputs)))
+        return Graph(graph, constants)
+
+
+def _count(shape: Sequence[Any]) -> int:
+    return torch.Size(shape).numel()
+
+
+def _strides_that_matter(spec: TensorSpec) -> list[Any]:
+    return [stride for size, stride in zip(spec.shape, spec.strides) if size != 1]
+
+
+def _permutation(name: str, arguments: tuple[Any, ...], rank: int) -> list[int]:
+    if name == "permute":
+        return [dim % rank for dim in arguments[0]]
+    order = list(range(rank))
+    if rank > 1:
+        first, second = arguments or (0, 1)
+        order[first], order[second] = order[second], order[first]
+    return order

@@ -1,0 +1,120 @@
+"""A version made by our own capture: its guards, its program, and the generated function around that."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lampwork import logs
+from lampwork.capture.overlap import written_input_overlaps
+from lampwork.capture.recording import Recording
+from lampwork.capture.trace import Graph
+from lampwork.errors import CheckFailed
+from lampwork.frontend import foreign
+from lampwork.frontend.building import build_program
+from lampwork.frontend.request import Request
+from lampwork.frontend.version import Version
+
+Program = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """What `run` gives in place of a result, when the program stopped before it changed anything."""
+
+    label: int | None  # of the check that failed; None if only PyTorch can say what should happen
+
+
+class NativeVersion:
+    def __init__(self, recording: Recording, request: Request, record: Version) -> None:
+        self.record, self.check, self.explain, self.checks = (
+            record,
+            recording.check,
+            recording.explain,
+            recording.checks,
+        )
+        self.calls_at_last_eviction = 0
+        self._recording: Recording | None = recording
+        self._request = request
+        self.run: Callable[[list[Any], list[Any]], Any] = self._build_and_run
+
+    def _build_and_run(self, inputs: list[Any], kept: list[Any]) -> Any:
+        self.build(inputs)
+        return self.run(inputs, kept)
+
+    def build(self, inputs: Sequence[torch.Tensor]) -> None:
+        if (recording := self._recording) is None:
+            return
+        started = time.perf_counter()
+        program = _in_recorded_modes(self._compile(recording, inputs), recording)
+        if recording.written:
+            program = _with_writes_protected(program, recording.written, recording.counted)
+        name = recording.replay.constants.name
+        lines = [
+            f"try: outputs = {name(program)}(*L)",
+            f"except Exception as error: return {name(_stopped)}(error)",
+            f"{name(self.record)}.calls += 1",
+            *recording.replay_lines,
+        ]
+        self.run = recording.replay.constants.define("\n ".join(["def replay(L, K):", *lines]), "replay")
+        self._recording = None
+        self.record.compile_seconds += time.perf_counter() - started
+
+    def _compile(self, recording: Recording, inputs: Sequence[torch.Tensor]) -> Program:
+        request, graph = self._request, recording.graph
+        if request.backend is not None:
+            return foreign.compile_recording(request, recording, inputs)
+        if _is_empty(graph):
+            return lambda *inputs: ()
+        program = build_program(graph, request.settings, self.record, check_inputs=False, fullgraph=request.fullgraph)
+        return program or foreign.keeping_random_state(graph.to_module(), recording)
+
+
+def _is_empty(graph: Graph) -> bool:
+    return all(node.op == "placeholder" or (node.op == "output" and not node.args[0]) for node in graph.graph.nodes)
+
+
+def _stopped(error: Exception) -> Stopped:
+    if isinstance(error, CheckFailed):
+        return Stopped(error.label)
+    # An operator that runs in PyTorch raised. The user's code may have effects before it, or a handler around it.
+    logs.graph_breaks.info("a call runs in PyTorch, as its program raised %r", error)
+    return Stopped(None)
+
+
+def _in_recorded_modes(program: Program, recording: Recording) -> Program:
+    modes: list[Callable[[], Any]] = []
+    if recording.needs_inference_mode:
+        modes.append(torch.inference_mode)
+    if recording.needs_no_grad:
+        modes.append(torch.no_grad)
+    if torch._C._is_any_autocast_enabled():
+        modes.append(torch._C._DisableAutocast)  # the graph already holds the casts
+    if not modes:
+        return program
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        with contextlib.ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode())
+            return program(*inputs)
+
+    return run
+
+
+def _with_writes_protected(program: Program, written: frozenset[int], counted: tuple[int, ...]) -> Program:
+    def run(*inputs: Any) -> Sequence[Any]:
+        if written_input_overlaps(inputs, written):
+            logs.graph_breaks.info("a call runs in PyTorch, as it writes to an input that overlaps another")
+            raise CheckFailed(None)
+        outputs = program(*inputs)
+        # Autograd must still notice when a tensor that it saved has been overwritten.
+        torch.autograd.graph.increment_version([inputs[position] for position in counted])
+        return outputs
+
+    return run
