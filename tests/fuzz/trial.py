@@ -1,0 +1,98 @@
+"""Compiles one program and compares it with eager, in a process that may crash without harm."""
+
+import faulthandler
+import multiprocessing
+import traceback
+import warnings
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import lampwork
+from fuzz.fences import fenced_copy, fenced_runtime
+from fuzz.program import make_inputs
+from fuzz.referee import disagreement
+from lampwork.frontend import building
+
+HANG_SECONDS = 300
+
+
+class Outcome(NamedTuple):
+    fault: str | None = None  # its kind, a colon, and the details
+    native: bool = False  # kernels of ours ran
+
+    @property
+    def kind(self):
+        return self.fault and self.fault.partition(":")[0]
+
+
+def try_program(program):
+    with fenced_runtime() as side:
+        return try_calls(program, side)
+
+
+def try_calls(program, side):
+    torch.set_num_threads(program.threads)
+    compiled = lampwork.compile(program.function(), **program.options)
+    size_sets = len(program.inputs[0].shapes) if program.inputs else 1
+    # A call that compiles may give eager's own result. Two more follow it, one against each fence.
+    for call in range(3 * size_sets):
+        sizes, side.at_end = call // 3, call % 3 != 2
+        tensors, buffers = make_inputs(program, sizes, call, partial(fenced_copy, at_end=side.at_end))
+        try:
+            results = compiled(*tensors)
+        except Exception as error:
+            return Outcome(describe(error))
+        if fault := disagreement(program, sizes, call, [*results, *buffers]):
+            return Outcome(f"{fault}, in call {call}")
+    return Outcome(native=any(version.calls and version.kernels for version in lampwork.versions(compiled)))
+
+
+def describe(error):
+    while error.__cause__:
+        error = error.__cause__
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" in {frames[-1].name}" if frames else ""
+    return f"{type(error).__name__}{where}: {error}\n{''.join(traceback.format_list(frames[-4:]))}"
+
+
+def serve(connection, action):
+    faulthandler.enable()
+    warnings.simplefilter("ignore")
+    building.raise_internal_errors = True
+    while (program := connection.recv()) is not None:
+        connection.send(action(program))
+        lampwork.reset()
+
+
+class Worker:
+    """Runs trials in a child process, and starts another when one dies."""
+
+    def __init__(self, action=try_program):
+        self.action, self.process = action, None
+
+    def __call__(self, program):
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")
+            self.connection, theirs = context.Pipe()
+            self.process = context.Process(target=serve, args=(theirs, self.action), daemon=True)
+            self.process.start()
+            theirs.close()
+        self.connection.send(program)
+        if not self.connection.poll(HANG_SECONDS):
+            self.close()
+            return Outcome("hang: no answer")
+        try:
+            return self.connection.recv()
+        except EOFError:
+            self.process.join()
+            return Outcome(f"crash: exit status {self.close()}")
+
+    def close(self):
+        if process := self.process:
+            self.process = None
+            process.kill()
+            process.join()
+            return process.exitcode
+        return None

@@ -1,0 +1,54 @@
+"""The load tests that take minutes or gigabytes. They run only when named: `pytest tests/load/soak.py`."""
+
+import torch
+
+import lampwork
+from load.harness import Model, assert_close, in_own_process, memory_bytes, native_calls
+
+
+@in_own_process
+def test_a_tensor_of_over_two_to_the_31_elements():
+    def function(x):
+        return x + 1, x.amax()
+
+    compiled, count = lampwork.compile(function), 2**31 + 77
+    x = torch.zeros(count, dtype=torch.uint8)
+    for marker, place in enumerate([5, 2**31 + 3, count - 1], 10):
+        x[place] = marker
+        result, largest = compiled(x)
+        assert largest == marker
+        assert all(torch.equal(ours, part + 1) for ours, part in zip(result.split(2**26), x.split(2**26)))
+        del result
+    assert native_calls(compiled) >= 2
+
+
+@in_own_process
+def test_memory_does_not_grow_over_100_000_calls():
+    model, inputs = Model(), [torch.randn(2, length, 64) for length in (4, 7, 9, 16)]
+    compiled = lampwork.compile(model)
+
+    def call(times):
+        for number in range(times):
+            compiled(inputs[number % len(inputs)])
+        return memory_bytes()
+
+    before = call(2_000)
+    assert call(100_000) - before < 1 << 20  # ten bytes a call
+    assert native_calls(compiled) > 100_000
+    assert_close(compiled(inputs[0]), model(inputs[0]))
+
+
+@in_own_process
+def test_memory_does_not_grow_over_1_000_models_compiled_and_dropped():
+    def cycle(numbers):
+        for number in numbers:
+            # A size of its own, so that each model needs new machine code.
+            model = torch.nn.Sequential(torch.nn.Linear(64, 2000 - number), torch.nn.GELU()).requires_grad_(False)
+            compiled = lampwork.compile(model)
+            for x in torch.randn(2, 3, 64):
+                assert_close(compiled(x), model(x))
+            assert native_calls(compiled)
+        return memory_bytes()
+
+    before = cycle(range(300))
+    assert cycle(range(300, 1300)) - before < 10 << 20  # ten kilobytes a model
