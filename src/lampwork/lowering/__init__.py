@@ -6,11 +6,17 @@ from lampwork.lowering import (  # noqa: F401
     convolution,
     creation,
     elementwise,
+    foreach,
+    gradients,
     indexing,
+    losses,
     matmul,
     normalisation,
     pooling,
     reductions,
+    resampling,
+    scattering,
+    searching,
     views,
 )
 from lampwork.lowering.registry import DTYPES, Call, Lowering, lowering_of

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Shape, axes_of
 from lampwork.ir.index import Index, maximum, minimum, never_negative
-from lampwork.lowering.registry import Call, Rule, lowers
-from lampwork.lowering.value import Number, Value, concat, constant, expect, overlay, padded, replaced, without
+from lampwork.lowering.registry import Call, lowers
+from lampwork.lowering.scattering import scatter
+from lampwork.lowering.value import Number, Value, concat, constant, expect, iota, overlay, padded, replaced, without
 from lampwork.lowering.views import from_the_front, slice_start
 
 
@@ -91,20 +93,29 @@ def _replicated(position: Index, size: Index) -> Index:
     return minimum(maximum(position, 0), size - 1)
 
 
-def _edge_padding(fold: Callable[[Index, Index], Index]) -> Rule:
-    def rule(call: Call, x: Value, padding: Shape) -> Value:
-        expect(all(map(never_negative, padding)) and x.dtype.name != "bool", "eager crops first, or raises")
-        subscripts = _unpadded(call.shape, padding)
-        for dim in range(x.ndim - len(padding) // 2, x.ndim):
-            if call.shape[dim] != x.shape[dim]:
-                subscripts[dim] = fold(subscripts[dim], x.shape[dim])
-        return x.view(call.shape, subscripts)
+def _register_edge_padding(name: str, fold: Callable[[Index, Index], Index]) -> None:
+    def sources(dtype: DType, original: Shape, result: Shape, padding: Shape) -> dict[int, Index]:
+        """For each padded dimension, where an element of the result comes from."""
+        expect(fold is _replicated or all(map(never_negative, padding)), "a reflection of what is cropped")
+        expect(dtype is not DType.bool, "eager raises")
+        subscripts = _unpadded(result, padding)
+        moved = [dim for dim, axis in enumerate(axes_of(original)) if subscripts[dim] != axis]
+        return {dim: fold(subscripts[dim], original[dim]) for dim in moved}
 
-    return rule
+    @lowers(" ".join(f"{name}_pad{rank}d" for rank in (1, 2, 3)))
+    def pad(call: Call, x: Value, padding: Shape) -> Value:
+        folded = sources(x.dtype, x.shape, call.shape, padding)
+        return x.view(call.shape, [folded.get(dim, axis) for dim, axis in enumerate(axes_of(call.shape))])
+
+    @lowers(" ".join(f"{name}_pad{rank}d_backward" for rank in (1, 2, 3)))
+    def backward(call: Call, grad: Value, x: Value, padding: Shape) -> Value:
+        folded = sources(x.dtype, x.shape, grad.shape, padding)
+        places = [iota(grad.shape, folded[dim]) if dim in folded else at for dim, at in enumerate(axes_of(grad.shape))]
+        return scatter(x.full(0), grad, places, "add")
 
 
-lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(_edge_padding(_reflected))
-lowers("replication_pad1d replication_pad2d replication_pad3d")(_edge_padding(_replicated))
+_register_edge_padding("reflection", _reflected)
+_register_edge_padding("replication", _replicated)
 
 
 # One tensor laid over another
@@ -179,3 +190,16 @@ def block_diag(call: Call, tensors: Sequence[Value]) -> Value:
         result = overlay(block, result, [row, height - 1 - row, column, width - 1 - column], [row, column])
         row, column = row - height, column - width
     return result
+
+
+@lowers("rot90")
+def rot90(call: Call, x: Value, turns: int, dims: Sequence[int]) -> Value:
+    first, second = map(x.dim, dims)
+    flipped = x.flip([[], [second], [first, second], [first]][turns % 4])
+    return flipped.transpose(first, second) if turns % 2 else flipped
+
+
+@lowers("narrow_copy")
+def narrow_copy(call: Call, x: Value, dim: int, start: Index, length: Index) -> Value:
+    dim = x.dim(dim)
+    return x.slice(dim, from_the_front(start, x.shape[dim]), length)

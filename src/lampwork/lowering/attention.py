@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 
 from lampwork.ir.graph import Attention, axes_of
-from lampwork.ir.index import Index
-from lampwork.lowering.maths import INF, exp, log
+from lampwork.ir.index import Index, estimate
+from lampwork.lowering.maths import INF, exp, log, sqrt
 from lampwork.lowering.matmul import matmul
 from lampwork.lowering.promotion import same_floats
 from lampwork.lowering.registry import Call, lowers
-from lampwork.lowering.value import Unsupported, Value, expect, make, overlay, replaced, where
+from lampwork.lowering.value import Value, constant, expect, make, overlay, replaced, where
+
+# For training we hold all of a head's scores, where PyTorch's kernel works through them in tiles.
+_MOST_SCORES = 512 * 512
 
 
 def _for_each_head(x: Value, heads: Index) -> Value:
@@ -35,16 +38,18 @@ def _operands(query: Value, key: Value, value: Value, mask: Value | None, dropou
     return operands
 
 
-def _scale(query: Value, scale: float | None) -> float:
-    if isinstance(scale, int | float):
-        return float(scale)
-    if scale is None and isinstance(depth := query.shape[-1], int):
-        return 1 / math.sqrt(depth)
-    raise Unsupported("a symbolic scale")
+def _scaling(query: Value, scale: float | None) -> tuple[float, Value]:
+    """The scale, as a number times a tensor. The default for a symbolic head size is known only at run time."""
+    depth, one = query.shape[-1], constant(1, query.dtype.computed_as)
+    if scale is not None:
+        expect(isinstance(scale, int | float), "a symbolic scale")
+        return float(scale), one
+    return (1 / math.sqrt(depth), one) if isinstance(depth, int) else (1.0, 1 / sqrt(one.full(depth)))
 
 
 def _scores(operands: list[Value], op: Attention) -> Value:
     query, key, _, *bias = operands
+    expect(estimate(query.shape[2] * key.shape[2]) <= _MOST_SCORES, "more scores than are worth holding at once")
     scores = matmul(query, key.transpose()) * op.scale
     if op.causal:
         axes = axes_of(scores.shape)
@@ -64,10 +69,40 @@ def attention(
     attn_mask: Value | None = None,
     scale: float | None = None,
 ) -> tuple[Value, Value | None]:
-    operands, op = _operands(query, key, value, attn_mask, dropout), Attention(_scale(query, scale), causal)
+    number, factor = _scaling(query, scale)
+    operands, op = _operands(query, key, value, attn_mask, dropout), Attention(number, causal)
+    operands[0] *= factor
     result = make(op, operands, query.shape, query.dtype.computed_as)
     if 1 not in call.wanted:
         return result, None
     scores = _scores(operands, op)
     top = scores.reduce("maximum", [3])
     return result, where(top.eq(-INF), 0, top + log(exp(scores - top.unsqueeze(3)).sum([3])))
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(
+    call: Call,
+    grad: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    result: Value,
+    logsumexp: Value,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> list[Value]:
+    number, factor = _scaling(query, scale)
+    operands, op = _operands(query, key, value, attn_mask, dropout), Attention(number, causal)
+    operands[0] *= factor
+    queries, keys, values, grad = *operands[:3], grad.widen()
+    weights = exp(_scores(operands, op) - logsumexp.unsqueeze(3))
+    of_scores = weights * (matmul(grad, values.transpose()) - (grad * result.widen()).sum([3], keep=True))
+    shared = [matmul(of_scores.transpose(), queries) * op.scale, matmul(weights.transpose(), grad)]
+    if key.shape != keys.shape:
+        groups = (*key.shape[:2], keys.shape[1] // key.shape[1], *key.shape[2:])
+        shared = [of_heads.reshape(groups).sum([2]) for of_heads in shared]
+    return [matmul(of_scores, keys) * (factor * op.scale), *shared]

@@ -1,14 +1,57 @@
-"""Convolutions in any number of dimensions."""
+"""Convolutions in any number of dimensions, their transposes and gradients, and the unfolding that underlies them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lampwork.ir.graph import Convolution
-from lampwork.lowering.pooling import per_dimension
+from lampwork.ir.graph import Convolution, Shape
+from lampwork.ir.index import product
+from lampwork.lowering.matmul import matmul
 from lampwork.lowering.promotion import same_floats
 from lampwork.lowering.registry import Call, lowers
 from lampwork.lowering.value import Value, expect, make
+from lampwork.lowering.windows import Sliding
+
+Sizes = Sequence[int]
+
+
+def _convolve(x: Value, weight: Value, sliding: Sliding, groups: int, shape: Shape) -> Value:
+    expect(x.ndim == weight.ndim and x.shape[1] == weight.shape[1] * groups, "eager raises")
+    op = Convolution(sliding.stride, sliding.padding, sliding.dilation, groups)
+    return make(op, [x.widen(), weight.widen()], shape, x.dtype.computed_as)
+
+
+def _convolve_transposed(x: Value, weight: Value, sliding: Sliding, groups: int, shape: Shape) -> Value:
+    """`weight` is `[c, o / groups, *window]`, for `x [n, c, *places]` and a result `[n, o, *space]`."""
+    expect(x.ndim == weight.ndim and x.shape[1] == weight.shape[0] and not x.is_empty, "eager may raise")
+    rank, (batch, channels, *places) = sliding.rank, x.shape
+    padding = tuple(d * (k - 1) - p for k, d, p in zip(sliding.window, sliding.dilation, sliding.padding))
+    if set(sliding.stride) == {1} and min(padding) >= 0:
+        swapped = weight.reshape((groups, channels // groups, *weight.shape[1:])).transpose(1, 2)
+        mirrored = swapped.reshape((shape[1], channels // groups, *sliding.window)).flip(range(2, x.ndim))
+        return _convolve(x, mirrored, Sliding(sliding.window, sliding.stride, padding, sliding.dilation), groups, shape)
+    # Spacing the input out with zeros would multiply the work by the stride in each dimension.
+    filters = weight.reshape((groups, channels // groups, product(weight.shape[1:]))).transpose()
+    pixels = x.reshape((batch, groups, channels // groups, product(places)))
+    columns = matmul(filters.expand((batch, *filters.shape)), pixels).reshape((*shape[:2], *sliding.window, *places))
+    return sliding.fold(_swap_halves(columns, rank), shape[2:])
+
+
+def _swap_halves(x: Value, rank: int) -> Value:
+    """Between `[..., *window, *places]` and `[..., *places, *window]`."""
+    order = list(range(x.ndim))
+    return x.permute(order[: -2 * rank] + order[-rank:] + order[-2 * rank : -rank])
+
+
+def _weight_gradient(x: Value, grad: Value, sliding: Sliding, groups: int, shape: Shape) -> Value:
+    """For each filter, the sum over the batch and the places of the gradient times the window."""
+    rank, (batch, filters, *places) = sliding.rank, grad.shape
+    terms = batch * product(places)
+    windows = sliding.windows((*x.shape[:2], *places)).of(x, 0)
+    by_channel = windows.permute([1, *range(2 + rank, 2 + 2 * rank), 0, *range(2, 2 + rank)])
+    columns = by_channel.reshape((groups, product(shape[1:]), terms))
+    rows = grad.transpose(0, 1).reshape((groups, filters // groups, terms))
+    return matmul(rows, columns.transpose()).reshape(shape)
 
 
 @lowers("convolution")
@@ -17,16 +60,66 @@ def convolution(
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
     transposed: bool,
-    output_padding: Sequence[int],
+    output_padding: Sizes,
     groups: int,
 ) -> Value:
     same_floats(x, weight, bias)
-    expect(not transposed, "transposed")
-    expect(x.ndim == weight.ndim and x.shape[1] == weight.shape[1] * groups, "eager raises")
-    op = Convolution(*[per_dimension(setting, x.ndim - 2) for setting in (stride, padding, dilation)], groups)
-    result = make(op, [x.widen(), weight.widen()], call.shape, x.dtype.computed_as)
+    expect(isinstance(groups, int) and x.ndim > 2, "a symbolic setting")
+    # A plain convolution takes its window from the weight's shape, where it may be symbolic.
+    sliding = Sliding.of(x.ndim - 2, weight.shape[2:] if transposed else 1, stride, padding, dilation)
+    result = (_convolve_transposed if transposed else _convolve)(x, weight, sliding, groups, call.shape)
     return result if bias is None else result + bias.widen().spread(call.shape, [1])
+
+
+@lowers("convolution_backward")
+def convolution_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    weight: Value,
+    bias_sizes: Shape | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+    needed: Sequence[bool],
+) -> list[Value | None]:
+    same_floats(grad, x, weight)
+    expect(isinstance(groups, int) and not x.is_empty, "a symbolic setting, or nothing to convolve")
+    sliding = Sliding.of(x.ndim - 2, weight.shape[2:], stride, padding, dilation)
+    convolve, pair = (_convolve, (grad, x)) if transposed else (_convolve_transposed, (x, grad))
+    return [
+        convolve(grad, weight, sliding, groups, x.shape) if needed[0] else None,
+        _weight_gradient(*pair, sliding, groups, weight.shape) if needed[1] else None,
+        grad.widen().sum([0, *range(2, grad.ndim)]) if needed[2] else None,
+    ]
+
+
+@lowers("im2col")
+def unfold(call: Call, x: Value, window: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Value:
+    same_floats(x)
+    sliding = Sliding.of(2, window, stride, padding, dilation)
+    windows = sliding.windows((*x.shape[:-2], *sliding.places(x.shape[-2:])))
+    return _swap_halves(windows.of(x, 0), 2).reshape(call.shape)
+
+
+@lowers("col2im")
+def fold(call: Call, x: Value, size: Shape, window: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Value:
+    same_floats(x)
+    sliding, space = Sliding.of(2, window, stride, padding, dilation), call.shape[-2:]
+    columns = x.reshape((*call.shape[:-2], *sliding.window, *sliding.places(space)))
+    return sliding.fold(_swap_halves(columns, 2), space)
+
+
+@lowers("unfold_backward")
+def unfold_backward(call: Call, grad: Value, sizes: Shape, dim: int, size: int, step: int) -> Value:
+    expect(grad.dtype.is_float and sizes, "eager may raise")
+    dim %= len(sizes)
+    last = len(sizes) - 1
+    return Sliding.of(1, size, step, 0, 1).fold(grad.transpose(dim, last), (sizes[dim],)).transpose(dim, last)

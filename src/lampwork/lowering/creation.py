@@ -8,6 +8,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import axes_of
 from lampwork.ir.index import Formula
 from lampwork.lowering.maths import fma
+from lampwork.lowering.promotion import promoted
 from lampwork.lowering.registry import Call, lowers
 from lampwork.lowering.value import Number, Operand, Value, arange, constant, expect, iota, where
 
@@ -55,26 +56,24 @@ def count(call: Call, start: Number, end: Number, step: Number = 1) -> Value:
     return fma(arange(call.shape[0]).to(DType.float64), step, start).to(call.dtype)
 
 
-@lowers("linspace.default")
-def linspace(call: Call, start: Number, end: Number, steps: int) -> Value:
+def _evenly_spaced(call: Call, start: Operand, end: Operand, steps: int, dtype: DType) -> Value:
     """Each half is measured from its own end, as in eager."""
     expect(call.dtype.is_float and not call.dtype.is_half and isinstance(steps, int), "eager rounds as it goes")
-    first, last = constant(start, call.dtype), constant(end, call.dtype)
+    first, last = (promoted(bound, call.dtype).expand(()).to(dtype) for bound in (start, end))
     if steps < 2:
         return first.expand(call.shape)
-    step, position = (last - first) / (steps - 1), arange(steps)
-    rising, falling = (
-        fma(step, position.to(call.dtype), first),
-        fma(step, (position - (steps - 1)).to(call.dtype), last),
-    )
-    return where(position < steps // 2, rising, falling)
+    step, place = (last - first) / (steps - 1), arange(steps)
+    return where(place < steps // 2, fma(step, place.to(dtype), first), fma(step, (place - steps + 1).to(dtype), last))
 
 
-@lowers("logspace.default")
-def logspace(call: Call, start: Number, end: Number, steps: int, base: float) -> Value:
-    expect(call.dtype.is_float and not call.dtype.is_half and isinstance(steps, int), "eager rounds as it goes")
-    first, last = (constant(bound, call.dtype).to(DType.float64) for bound in (start, end))
-    exponent = fma((last - first) / max(steps - 1, 1), arange(steps).to(DType.float64), first)
+@lowers("linspace")
+def linspace(call: Call, start: Operand, end: Operand, steps: int) -> Value:
+    return _evenly_spaced(call, start, end, steps, call.dtype)
+
+
+@lowers("logspace")
+def logspace(call: Call, start: Operand, end: Operand, steps: int, base: float) -> Value:
+    exponent = _evenly_spaced(call, start, end, steps, DType.float64)
     return exponent.full(base).map("pow", exponent).to(call.dtype)
 
 

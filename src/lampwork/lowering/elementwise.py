@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -281,6 +282,19 @@ def round_to_decimals(x: Value, *, decimals: int) -> Value:
     expect(abs(decimals) < 30, "a scale that may overflow")
     scale = 10.0 ** abs(decimals)
     return (x * scale).map("round") / scale if decimals >= 0 else (x / scale).map("round") * scale
+
+
+@elementwise("mvlgamma")
+def mvlgamma(x: Value, order: int) -> Value:
+    expect(order >= 1, "eager raises")
+    terms = [(x - step / 2).map("lgamma") for step in reversed(range(order))]
+    return functools.reduce(operator.add, terms) + order * (order - 1) * math.log(math.pi) / 4
+
+
+@lowers("ldexp")
+def ldexp(call: Call, x: Value, exponent: Value) -> Value:
+    expect(exponent.dtype.is_float, "eager scales exactly by an integer exponent")
+    return promoted(x, call.dtype) * promoted(promoted(exponent.widen().map("exp2"), exponent.dtype), call.dtype)
 
 
 @elementwise("logit")

@@ -8,8 +8,10 @@ from functools import reduce
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Gather, Shape, axes_of
 from lampwork.ir.index import Index, never_negative
+from lampwork.lowering.maths import clamp
+from lampwork.lowering.promotion import promoted
 from lampwork.lowering.registry import Call, lowers
-from lampwork.lowering.value import Value, broadcast_shapes, expect, make, where
+from lampwork.lowering.value import Number, Value, broadcast_shapes, constant, expect, make, where
 
 
 def checked(call: Call, positions: Value, size: Index, *, from_the_end: bool = False) -> Value:
@@ -54,6 +56,8 @@ def index_select(call: Call, x: Value, dim: int, positions: Value) -> Value:
 @lowers("gather")
 def gather_along(call: Call, x: Value, dim: int, positions: Value, *, sparse_grad: bool = False) -> Value:
     dim, x, positions = x.dim(dim), at_least_1d(x), at_least_1d(positions)
+    if positions.is_empty:
+        return constant(0, x.dtype, call.shape)
     expect_within(positions.shape, x.shape, but=dim)
     places: list[Index | Value] = list(axes_of(positions.shape))
     places[dim] = checked(call, positions, x.shape[dim])
@@ -91,3 +95,13 @@ def advanced_places(call: Call, x: Value, indices: Sequence[Value | None]) -> tu
 @lowers("index.Tensor _unsafe_index.Tensor")
 def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     return gather(x, *advanced_places(call, x, indices))
+
+
+def in_bounds(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    expect(len(indices) <= x.ndim, "eager raises")
+    return [None if index is None else clamp(index, -size, size - 1) for index, size in zip(indices, x.shape)]
+
+
+@lowers("_unsafe_masked_index")
+def masked_index(call: Call, x: Value, mask: Value, indices: Sequence[Value | None], fill: Number) -> Value:
+    return where(mask, index(call, x, in_bounds(x, indices)).widen(), promoted(fill, x.dtype))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Matmul, axes_of
+from lampwork.lowering.maths import maximum, sqrt
+from lampwork.lowering.promotion import same_floats
 from lampwork.lowering.registry import Call, lowers
 from lampwork.lowering.value import Number, Value, constant, expect, make, replaced
 
@@ -24,7 +26,7 @@ def _accumulated(start: Value, product: Value, dtype: DType, beta: Number, alpha
     """`beta * start + alpha * product`, where a beta of zero hides even a NaN in `start`."""
     expect(start.dtype is dtype, "eager raises")
     expect(dtype.is_float or not (isinstance(beta, float) or isinstance(alpha, float)), "a float factor for integers")
-    expect(alpha != 0, "whether NaN survives a zero alpha depends on the BLAS")
+    expect(alpha != 0 or not dtype.is_float, "whether NaN survives a zero alpha depends on the BLAS")
     product = product if alpha == 1 else product * alpha
     if beta == 0:
         return product
@@ -66,6 +68,23 @@ def addbmm(call: Call, start: Value, left: Value, right: Value, *, beta: Number 
 def addr(call: Call, start: Value, column: Value, row: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
     expect(column.dtype is row.dtype is not DType.bool and bool not in (type(beta), type(alpha)), "eager may raise")
     return _accumulated(start, column.widen().unsqueeze(1) * row.widen(), column.dtype, beta, alpha)
+
+
+@lowers("_euclidean_dist")
+def euclidean_distances(call: Call, x: Value, y: Value) -> Value:
+    same_floats(x, y)
+    products = matmul(x, y.transpose())
+    rows, columns = ((points.widen() * points.widen()).sum([points.ndim - 1]) for points in (x, y))
+    return sqrt(maximum(products * -2 + rows.unsqueeze(-1) + columns.unsqueeze(-2), 0))
+
+
+@lowers("_trilinear")
+def bilinear(call: Call, x: Value, weight: Value, y: Value, *dims: object) -> Value:
+    expect(dims[:4] == ([1, 3], [0], [1, 2], [2, 3]), "not the contraction of a bilinear layer")
+    same_floats(x, weight, y)
+    outputs, width, depth = weight.shape
+    partial = matmul(x, weight.transpose(0, 1).reshape((width, outputs * depth))).reshape((x.shape[0], outputs, depth))
+    return (partial * y.widen().unsqueeze(1)).sum([2])
 
 
 @lowers("linalg_cross")

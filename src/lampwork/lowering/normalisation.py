@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from lampwork.ir.graph import Shape
 from lampwork.ir.index import Index
@@ -127,6 +128,18 @@ def batch_norm_without_statistics(
     expect(training, "eager raises")
     expect_parameters(x, weight, bias)
     return _training_batch_norm(x, weight, bias, eps)[:3]
+
+
+@lowers("_batch_norm_no_update")
+def batch_norm_no_update(call: Call, *args: Any) -> list[Value | None]:
+    return inference_batch_norm(call, *args)
+
+
+@lowers("_batch_norm_with_update_functional")
+def batch_norm_with_update(call: Call, *args: Any) -> list[Value | None]:
+    *tensors, momentum, eps = args
+    results = batch_norm(Call([*call.specs[:3], *call.specs[4:]], ()), *tensors, True, momentum, eps)  # type: ignore[call-arg]
+    return [*results[:3], *_unused_statistics(call, [3]), *results[3:]]
 
 
 @lowers("native_batch_norm _native_batch_norm_legit_functional")

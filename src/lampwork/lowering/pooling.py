@@ -2,52 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Shape, axes_of
-from lampwork.ir.index import dense_strides, flatten
-from lampwork.lowering.registry import Call, Rule, lowers
-from lampwork.lowering.value import Number, Value, constant, expect, iota, padded, where
+from lampwork.ir.index import Index, dense_strides, flatten, maximum, minimum, never_negative, product
+from lampwork.lowering.indexing import checked
+from lampwork.lowering.promotion import same_floats
+from lampwork.lowering.registry import Call, lowers
+from lampwork.lowering.scattering import scatter
+from lampwork.lowering.value import Value, constant, expect, iota, where
+from lampwork.lowering.windows import Sliding, Windows, adaptive, adaptive_bounds
+
+Sizes = list[int]
 
 
-def per_dimension(setting: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    values = [setting] if isinstance(setting, int) else setting
-    expect(len(values) in (1, rank) and all(isinstance(value, int) for value in values), "a symbolic setting")
-    return tuple(values) * (rank // len(values))
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Windows over the last dimensions of a tensor, as a view of shape `[*outer, *places, *window]`."""
-
-    shape: Shape
-    subscripts: Shape
-    rank: int
-    conditions: Shape = ()
-
-    @property
-    def dims(self) -> range:
-        return range(len(self.shape) - self.rank, len(self.shape))
-
-    def of(self, x: Value, outside: Number) -> Value:
-        return padded(x, self.shape, self.subscripts, outside, *self.conditions)
-
-
-def sliding(
-    result: Shape, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
-) -> Windows:
-    rank, shape = len(kernel), (*result, *kernel)
-    axes = axes_of(shape)
-    places, within = axes[-2 * rank : -rank], axes[-rank:]
-    inner = [place * s + at * d - p for place, at, s, p, d in zip(places, within, stride, padding, dilation)]
-    return Windows(shape, (*axes[: -2 * rank], *inner), rank)
-
-
-def largest_in(x: Value, windows: Windows, with_places: bool) -> tuple[Value, Value | None]:
+def _largest(x: Value, windows: Windows, with_places: bool) -> tuple[Value, Value | None]:
     """The maximum of each window, and where it is in its plane: the first of equals, but the last of NaNs."""
-    expect(x.dtype is not DType.bool and not x.is_empty, "eager raises")
+    expect(x.dtype is not DType.bool and not x.is_empty, "eager may raise")
     values = windows.of(x.widen(), x.dtype.lowest)
     best = values.reduce("maximum", windows.dims)
     if not with_places:
@@ -60,15 +32,84 @@ def largest_in(x: Value, windows: Windows, with_places: bool) -> tuple[Value, Va
     return best, where(first < 0, -1 - first, first)
 
 
-def _max_pool(rank: int) -> Rule:
-    def rule(
-        call: Call, x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil: bool
+def _put_in_planes(call: Call, values: Value, places: Value, rank: int, add: bool) -> Value:
+    expect(values.dtype.is_float and values.shape == places.shape and places.dtype is DType.int64, "eager raises")
+    area = product(call.shape[-rank:])
+    planes = constant(0, values.dtype, (*call.shape[:-rank], area))
+    targets: list[Index | Value] = [*axes_of(values.shape)[:-rank], checked(call, places, area)]
+    return scatter(planes, values, targets, "add" if add else None).reshape(call.shape)
+
+
+def _window_areas(sliding: Sliding, space: Shape, places: Shape, with_padding: bool, override: int | None) -> Value:
+    lengths = []
+    for at, size, k, s, p in zip(axes_of(places), space, sliding.window, sliding.stride, sliding.padding):
+        margin = p if with_padding else 0
+        lengths.append(minimum(at * s - p + k, size + margin) - maximum(at * s - p, -margin))
+    expect(override != 0, "eager raises")
+    return iota(places, override or product(lengths))
+
+
+def _adaptive_areas(space: Shape, places: Shape) -> Value:
+    bounds = map(adaptive_bounds, axes_of(places), space, places)
+    return iota(places, product(end - start for start, end in bounds))
+
+
+def _register(rank: int) -> None:
+    def averaging(x: Value, window: Sizes, stride: Sizes, padding: Sizes) -> Sliding:
+        expect(x.dtype.is_float and not x.is_empty and not (rank == 3 and x.dtype.is_half), "eager may raise")
+        return Sliding.of(rank, window, stride or window, padding, 1)
+
+    @lowers(f"max_pool{rank}d_with_indices")
+    def max_pool(
+        call: Call, x: Value, window: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
     ) -> tuple[Value, Value | None]:
-        settings = [per_dimension(setting, rank) for setting in (kernel, stride or kernel, padding, dilation)]
-        return largest_in(x, sliding(call.shape, *settings), 1 in call.wanted)
+        sliding = Sliding.of(rank, window, stride or window, padding, dilation)
+        # A dilated window can miss a small input altogether, and eager's index is then out of bounds.
+        reaches = [never_negative(size - d) for size, d in zip(x.shape[-rank:], sliding.dilation)]
+        expect(all(reaches) or 1 not in call.wanted, "a window that may hold only padding")
+        return _largest(x, sliding.windows(call.shape), 1 in call.wanted)
 
-    return rule
+    @lowers(f"adaptive_max_pool{rank}d")
+    def adaptive_max_pool(call: Call, x: Value, size: Shape) -> tuple[Value, Value | None]:
+        same_floats(x)
+        return _largest(x, adaptive(x.shape[-rank:], call.shape), 1 in call.wanted)
+
+    @lowers(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
+    def max_pool_backward(call: Call, grad: Value, *settings_then_places: Any) -> Value:
+        return _put_in_planes(call, grad, settings_then_places[-1], rank, add=True)
+
+    @lowers(f"max_unpool{rank}d")
+    def max_unpool(call: Call, x: Value, places: Value, *settings: Any) -> Value:
+        return _put_in_planes(call, x, places, rank, add=False)
+
+    @lowers(f"avg_pool{rank}d")
+    def avg_pool(
+        call: Call, x: Value, window: Sizes, stride: Sizes, padding: Sizes, ceil: bool, *divisor: Any
+    ) -> Value:
+        sliding = averaging(x, window, stride, padding)
+        sums = sliding.windows(call.shape).sums(x)
+        return sums / _window_areas(sliding, x.shape[-rank:], call.shape[-rank:], *divisor).to(sums.dtype)
+
+    @lowers(f"avg_pool{rank}d_backward")
+    def avg_pool_backward(
+        call: Call, grad: Value, x: Value, window: Sizes, stride: Sizes, padding: Sizes, ceil: bool, *divisor: Any
+    ) -> Value:
+        sliding, space, grad = averaging(x, window, stride, padding), x.shape[-rank:], grad.widen()
+        shares = grad / _window_areas(sliding, space, grad.shape[-rank:], *divisor).to(grad.dtype)
+        return sliding.fold(shares.spread((*grad.shape, *sliding.window), range(grad.ndim)), space)
+
+    @lowers(f"_adaptive_avg_pool{rank}d")
+    def adaptive_avg_pool(call: Call, x: Value, size: Shape) -> Value:
+        same_floats(x)
+        sums = adaptive(x.shape[-rank:], call.shape).sums(x)
+        return sums / _adaptive_areas(x.shape[-rank:], call.shape[-rank:]).to(sums.dtype)
+
+    @lowers(f"_adaptive_avg_pool{rank}d_backward")
+    def adaptive_avg_pool_backward(call: Call, grad: Value, x: Value) -> Value:
+        """The windows that hold an element are themselves an adaptive window, of the results."""
+        places, grad = grad.shape[-rank:], grad.widen()
+        return adaptive(places, x.shape).sums(grad / _adaptive_areas(x.shape[-rank:], places).to(grad.dtype))
 
 
-lowers("max_pool2d_with_indices")(_max_pool(2))
-lowers("max_pool3d_with_indices")(_max_pool(3))
+_register(2)
+_register(3)

@@ -183,6 +183,23 @@ def vector_norm(call: Call, x: Value, order: float, dims: Dims, keep: bool) -> V
     return norm(promoted(x, call.dtype), order, reduced_dims(x, dims), keep)
 
 
+@lowers("norm")
+def legacy_norm(call: Call, x: Value, order: float | None, dims: Dims = None, keep: bool = False) -> Value:
+    return vector_norm(call, x, 2 if order is None else order, dims, keep)
+
+
+@lowers("_cdist_forward")
+def cdist(call: Call, x: Value, y: Value, order: float, mode: int | None) -> Value:
+    expect(x.dtype is y.dtype and not x.dtype.is_half and order >= 0, "eager raises")
+    # For many points eager goes through a matrix product, which is faster than this and rounds differently.
+    few = all(index.never_negative(25 - points.shape[-2]) for points in (x, y))
+    expect(order != 2 or mode == 2 or (few and not mode), "a matrix product")
+    differences = x.unsqueeze(-2) - y.unsqueeze(-3)
+    if order == 0:  # unlike the norm of order zero, this keeps NaN
+        return maths.minimum(abs(differences).map("ceil"), 1).sum([differences.ndim - 1])
+    return norm(differences, order, [differences.ndim - 1])
+
+
 @lowers("dist")
 def dist(call: Call, x: Value, y: Value, order: float) -> Value:
     difference = promoted(promoted(x, call.dtype) - promoted(y, call.dtype), call.dtype)

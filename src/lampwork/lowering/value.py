@@ -123,7 +123,7 @@ class Value:
     def reduce(self, combiner: Combiner, dims: Iterable[int], keep: bool = False) -> Value:
         dims = tuple(sorted(dims))
         shape = without(self.shape, dims)
-        combiner = _combiner_for(combiner, self.dtype)
+        combiner = combiner_for(combiner, self.dtype)
         if self.is_empty:
             result = constant(identity_of(combiner, self.dtype), self.dtype, shape)
         else:
@@ -148,7 +148,7 @@ class Value:
         return self.reduce("minimum", range(self.ndim))
 
     def scan(self, combiner: Combiner, dim: int) -> Value:
-        return make(ir.Scan(_combiner_for(combiner, self.dtype), dim), [self], self.shape, self.dtype)
+        return make(ir.Scan(combiner_for(combiner, self.dtype), dim), [self], self.shape, self.dtype)
 
     # Arithmetic
 
@@ -346,7 +346,7 @@ def _reshaping(old: Shape, new: Shape) -> Shape:
     return tuple(subscripts)
 
 
-def _combiner_for(combiner: Combiner, dtype: DType) -> Combiner:
+def combiner_for(combiner: Combiner, dtype: DType) -> Combiner:
     expect(not dtype.is_half, "accumulation in a half type")
     if dtype is DType.bool and combiner in _ON_BOOLS:
         return "maximum" if combiner == "add" else "minimum"

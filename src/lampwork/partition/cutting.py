@@ -7,6 +7,7 @@ from the base, so that its strides and aliasing are eager's.
 
 from __future__ import annotations
 
+import logging
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,8 @@ from lampwork.lowering import Call, Lowering, Unsupported, Value, lowering_of
 from lampwork.lowering.value import expect
 from lampwork.normal_form import TensorSpec
 from lampwork.partition.drafts import Draft, stand_in
-from lampwork.partition.layouts import is_readable, is_writable
+from lampwork.partition.layouts import is_readable, is_writable, storage_copies_read_directly
+from lampwork.partition.numbers import TAKE_NUMBERS_AS_TENSORS, is_number, number_of
 from lampwork.partition.steps import Block, Partition, TorchCall
 
 _COPY_INTO = torch.ops.aten.copy_.default
@@ -49,10 +51,12 @@ class _Cutter:
     def __init__(self, graph: fx.Graph) -> None:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.known = frozenset(symbols(i for node in self.nodes if node.op == "placeholder" for i in _indices(node)))
+        self.copied_storages = storage_copies_read_directly(self.nodes)
         self.steps: list[Draft | TorchCall] = []
         self.open = Draft()
         self.computed_in: dict[fx.Node, Draft] = {}
         self.views: dict[fx.Node, _FloatingView] = {}
+        self.numbers: set[fx.Node] = set()
         self.unmade: set[fx.Node] = set()  # the views, and tuples of views, that PyTorch has not been asked to make
 
     def run(self) -> Partition:
@@ -87,6 +91,12 @@ class _Cutter:
     def _place(self, node: fx.Node) -> None:
         if node in self.computed_in or node in self.views or self._is_size(node):
             return
+        if node.target is operator.getitem and not node.users:
+            return
+        if is_number(node, self.numbers, self.known):
+            self.numbers.add(node)
+            self.steps.append(TorchCall(node, computes=False))
+            return
         try:
             if node.target is normal_form.check:
                 self._lower_check(node)
@@ -96,15 +106,20 @@ class _Cutter:
                 self._float(node, lowering)
             else:
                 self._lower(node, lowering)
-        except Unsupported:
+        except Unsupported as reason:
+            if _computes(node):
+                logging.getLogger("lampwork.graph").info("%s runs in PyTorch: %s", node.target, reason)
             self._leave_to_torch(node)
 
     # Our side
 
     def _lower(self, node: fx.Node, lowering: Lowering) -> None:
         call, results = self._call_for(node)
+        expect(node not in self.copied_storages, "a result whose storage matters")
         expect(all(is_writable(call.specs[position], self.known) for position in results), "a result we can't store")
-        values = lowering(call, self._argument(node.args), self._keywords(node))
+        numbers = self.numbers if node.target in TAKE_NUMBERS_AS_TENSORS else set()
+        args = [number_of(arg) if numbers and arg in numbers else self._argument(arg) for arg in node.args]
+        values = lowering(call, args, self._keywords(node))
         origin = node.meta.get("origin")
         self.open.checks += [Check(self.open.adopt(condition, origin), None) for condition in call.conditions]
         for position, result in results.items():
@@ -134,8 +149,9 @@ class _Cutter:
         if not isinstance(spec, tuple):
             return Call([spec], [0]), {0: node}
         expect(all(user.target is operator.getitem for user in node.users), "a tuple that is used whole")
-        results: dict[Any, fx.Node] = {user.args[1]: user for user in node.users}
-        expect(len(results) == len(node.users), "a result that is picked twice")
+        picks = [user for user in node.users if user.users]
+        results: dict[Any, fx.Node] = {pick.args[1]: pick for pick in picks}
+        expect(len(results) == len(picks), "a result that is picked twice")
         expect(all(isinstance(position, int) and position >= 0 for position in results), "a slice of results")
         return Call(spec, results), results
 
@@ -211,9 +227,12 @@ class _Cutter:
     def _finish(self) -> tuple[Block | TorchCall, ...]:
         """Goes backwards, as a block's inputs decide what the blocks before it must give."""
         steps: list[Block | TorchCall] = []
+        used = set(self.nodes[-1].all_input_nodes)
         for step in reversed(self.steps):
             if isinstance(step, TorchCall):
-                steps.append(step)
+                if step.node in used or step.node not in self.numbers:
+                    steps.append(step)
+                    used.update(step.node.all_input_nodes)
             elif block := step.finish():
                 steps.append(block)
                 for node in block.inputs:

@@ -2,12 +2,38 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from functools import lru_cache
 
+import torch
+from torch import fx
+
 from lampwork.ir.graph import Shape
-from lampwork.ir.index import Index, Symbol, estimate, never_negative, symbols
+from lampwork.ir.index import Index, Symbol, estimate, maximum, never_negative, symbols
 from lampwork.lowering import DTYPES
 from lampwork.normal_form import Spec, TensorSpec
+
+_aten = torch.ops.aten
+_READ_STORAGE = {_aten.as_strided, _aten.as_strided_copy, _aten.as_strided_scatter}
+_COPY_STORAGE = {_aten.copy, _aten.slice_scatter, _aten.select_scatter, _aten.diagonal_scatter}
+
+
+def storage_copies_read_directly(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """Some operators copy their operand's whole storage, and keep its offset. Only `as_strided` can tell.
+
+    A block's result is the tensor's own elements and no more, so those that it reaches must run in PyTorch.
+    """
+    reached: set[fx.Node] = set()
+    copies: set[fx.Node] = set()
+    for node in reversed(nodes):
+        packet = getattr(node.target, "overloadpacket", None)
+        if node in reached and packet in _COPY_STORAGE:
+            copies.add(node)
+        aliases = node in reached and (node.target is operator.getitem or getattr(node.target, "is_view", False))
+        if packet in _READ_STORAGE or node in copies or aliases:
+            reached.add(node.all_input_nodes[0])
+    return copies
 
 
 def is_readable(spec: Spec, known: frozenset[Symbol]) -> bool:
@@ -32,8 +58,12 @@ def _never_overlaps(shape: Shape, strides: Shape) -> bool:
     if 0 in shape:
         return True
     reach: Index = 0
+    dense: tuple[Index, ...] = (1,)  # the strides that would follow on without a gap, as PyTorch spells them
     for size, stride in sorted(zip(shape, strides), key=lambda pair: (estimate(pair[1]), estimate(pair[0]))):
-        if size != 1 and not never_negative(stride - reach - 1):
+        if size == 1:
+            continue
+        if stride not in dense and not never_negative(stride - reach - 1):
             return False
+        dense = (stride * size, stride * maximum(size, 1))
         reach = reach + (size - 1) * stride
     return True

@@ -1,0 +1,85 @@
+"""Searches, and sorting where rows are short."""
+
+from __future__ import annotations
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import axes_of
+from lampwork.ir.index import Index, product
+from lampwork.lowering.indexing import checked, gather
+from lampwork.lowering.promotion import common_type, promoted
+from lampwork.lowering.registry import Call, lowers
+from lampwork.lowering.scattering import scatter
+from lampwork.lowering.value import Operand, Unsupported, Value, arange, constant, expect, iota, where
+
+# Comparing every pair vectorises, and up to this length takes less time than PyTorch's sort of each row.
+_SHORT_ROW = 32
+
+
+@lowers("searchsorted")
+def searchsorted(
+    call: Call,
+    sequence: Value,
+    values: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    """Eager's own binary search, unrolled, so that even a sequence out of order gives eager's answer."""
+    expect(sequence.ndim and side in (None, "right", "right" if right else "left"), "eager raises")
+    dtype, length = common_type(sequence, values), sequence.shape[-1]
+    if not isinstance(length, int) or dtype is DType.bool:
+        raise Unsupported("an unknown number of steps")
+    sequence, values = promoted(sequence, dtype), promoted(values, dtype)
+    expect(sequence.ndim == 1 or sequence.shape[:-1] == values.shape[:-1], "eager raises")
+    if sorter is not None:
+        expect(sorter.dtype is DType.int64 and sorter.shape == sequence.shape, "eager raises")
+        sequence = gather(sequence, sequence.shape, [*axes_of(sequence.shape)[:-1], checked(call, sorter, length)])
+    rows = axes_of(call.shape)[: sequence.ndim - 1]
+    start, end = (constant(bound, DType.int64, call.shape) for bound in (0, length))
+    for _ in range(length.bit_length()):
+        middle = (start + end).map("shift_right", 1)
+        probe = gather(sequence, call.shape, [*rows, middle])
+        beyond = ~(probe > values if right or side == "right" else probe >= values) & (start < end)
+        start, end = where(beyond, middle + 1, start), where(beyond, end, middle)
+    return start.to(call.dtype)
+
+
+@lowers("bucketize")
+def bucketize(call: Call, values: Operand, bounds: Value, *, out_int32: bool = False, right: bool = False) -> Value:
+    expect(bounds.ndim == 1, "eager raises")
+    return searchsorted(call, bounds, values, right=right)
+
+
+@lowers("isin")
+def isin(call: Call, x: Operand, choices: Operand, *, assume_unique: bool = False, invert: bool = False) -> Value:
+    expect(DType.bool not in (common_type(x), common_type(choices)), "eager raises")
+    if isinstance(x, Value) and isinstance(choices, Value):
+        expect(x.dtype is choices.dtype, "a promotion that depends on eager's choice of algorithm")
+    dtype = common_type(x, choices)
+    x, choices = promoted(x, dtype), promoted(choices, dtype)
+    count = product(choices.shape)
+    # With more choices than this, eager sorts instead, and then `assume_unique` changes its answer.
+    expect(isinstance(count, int) and count < (10 if assume_unique else 4 * _SHORT_ROW), "many choices")
+    found = x.unsqueeze(-1).eq(choices.reshape([count])).reduce("maximum", [x.ndim])
+    return ~found if invert else found
+
+
+@lowers("sort.default sort.stable")
+def sort(call: Call, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> list[Value]:
+    """Counts the elements that go before each. NaN is the largest."""
+    expect(stable or 1 not in call.wanted, "an order of equal elements that only eager's algorithm gives")
+    if not x.ndim:
+        return [x, constant(0, DType.int64)]
+    dim = x.dim(dim)
+    rows, length = x.transpose(dim, -1), x.shape[dim]
+    expect(isinstance(length, int) and length <= _SHORT_ROW, "a long row")
+    other, own = rows.widen().unsqueeze(-2), rows.widen().unsqueeze(-1)
+    earlier = arange(length) < arange(length).unsqueeze(1)
+    low, high = (own, other) if descending else (other, own)
+    before = where(earlier, (low <= high) | high.isnan(), ~(high <= low) & ~low.isnan())
+    axes = axes_of(rows.shape)
+    places: list[Index | Value] = [*axes[:-1], before.to(DType.int64).sum([x.ndim])]
+    order = scatter(constant(0, DType.int64, rows.shape), iota(rows.shape, axes[-1]), places)
+    return [result.transpose(dim, -1) for result in (gather(rows, rows.shape, [*axes[:-1], order]), order)]

@@ -1,0 +1,45 @@
+"""Python floats that are computed from symbolic sizes, such as the `1 / sqrt(size)` that scales a tensor."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import fx
+
+from lampwork.ir.dtypes import DType
+from lampwork.ir.index import Formula, Symbol, symbols
+from lampwork.lowering import Value
+from lampwork.lowering.maths import sqrt
+from lampwork.lowering.value import constant
+
+_ARITHMETIC: dict[Any, Callable[..., Value]] = {
+    **{op: op for op in (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)},
+    **dict.fromkeys([math.sqrt, getattr(torch, "_sym_sqrt", None)], sqrt),
+    **dict.fromkeys([float, torch.sym_float], lambda x: x),
+    operator.pow: lambda x, y: x.map("pow", y),
+}
+_aten = torch.ops.aten
+# These take their type from their result's spec, so to them a number and a tensor without dimensions are alike.
+TAKE_NUMBERS_AS_TENSORS = {_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor}
+
+
+def is_number(node: fx.Node, numbers: Container[fx.Node], known: frozenset[Symbol]) -> bool:
+    """Whether the node is float arithmetic on sizes, literals, and the numbers found so far."""
+
+    def is_operand(arg: object) -> bool:
+        if not isinstance(arg, fx.Node):
+            return type(arg) in (int, float)
+        spec = arg.meta.get("spec")
+        return arg in numbers or (isinstance(spec, int | Formula) and known.issuperset(symbols([spec])))
+
+    return node.target in _ARITHMETIC and node.meta.get("spec") is None and all(map(is_operand, node.args))
+
+
+def number_of(arg: Any) -> Value:
+    """In float64, as Python computes it."""
+    number = arg.meta["spec"] if isinstance(arg, fx.Node) else arg
+    return _ARITHMETIC[arg.target](*map(number_of, arg.args)) if number is None else constant(number, DType.float64)

@@ -1,0 +1,143 @@
+"""What it takes for a call to agree with eager: values, types, strides, aliasing, writes to inputs, and errors."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+from torch.utils import _pytree as pytree
+
+from lowering.reference import copies_of
+
+# A result this many roundings from eager's, at that element's own size, needs no referee.
+ROUNDINGS = 4
+# Beyond that, our error against float64 may be this many times eager's, plus ROUNDINGS at the size of the largest
+# result and, in float32, at size one. Results that cancel have no accuracy at their own size, in eager either.
+ERROR_RATIO = 4
+# Float64 has no referee. This is as far as a thousand roundings could take it, at the size of the largest result.
+FLOAT64_TOLERANCE = 1e-12
+
+
+class Disagreement(AssertionError):
+    pass
+
+
+@dataclass
+class Outcome:
+    inputs: list
+    result: object = None
+    error: Exception | None = None
+
+
+def outcome_of(function, tensors):
+    outcome = Outcome(copies_of(tensors))
+    torch.manual_seed(7)
+    try:
+        outcome.result = function(*outcome.inputs)
+    except Exception as error:
+        outcome.error = error
+    return outcome
+
+
+def assert_agrees(compiled, eager, tensors, *, values=True, signed_zeros=False, any_non_finite=False, referee=None):
+    """Calls both on copies of the tensors. Returns whether eager succeeded."""
+    expected, actual = outcome_of(eager, tensors), outcome_of(compiled, tensors)
+    if expected.error or actual.error:
+        if type(expected.error) is not type(actual.error):
+            raise Disagreement(f"eager raised {expected.error!r}, and we {actual.error!r}"[:600]) from actual.error
+    elif pytree.tree_structure(expected.result) != pytree.tree_structure(actual.result):
+        raise Disagreement("the results are structured differently")
+    ours, theirs = _leaves(actual), _leaves(expected)
+    if _aliasing(ours) != _aliasing(theirs):
+        raise Disagreement(f"aliasing is {_aliasing(ours)}, not {_aliasing(theirs)}")
+    exact = None
+    for position, (mine, right) in enumerate(zip(ours, theirs)):
+        name = f"input {position}" if position < len(tensors) else f"result {position - len(tensors)}"
+        if _description(mine) != _description(right):
+            raise Disagreement(f"{name} is {_description(mine)}, not {_description(right)}")
+        if not values or not isinstance(right, torch.Tensor):
+            continue
+        mine, right = _plain(mine), _plain(right)
+        if signed_zeros and right.is_floating_point() and ((mine == 0) & (right == 0) & (1 / mine != 1 / right)).any():
+            raise Disagreement(f"{name} has a zero of the wrong sign")
+        wrong = ~_close(mine, right)
+        if any_non_finite:
+            wrong &= mine.isfinite() | right.isfinite()
+        if wrong.any() and right.is_floating_point():
+            exact = exact or _in_float64(referee or eager, tensors)
+            wrong &= ~_excused(mine, right, exact[position] if len(exact) == len(theirs) else None)
+        if wrong.any():
+            raise Disagreement(
+                f"{name} differs at {int(wrong.sum())} of {wrong.numel()} places, first {wrong.nonzero()[0].tolist()}: "
+                f"{mine[wrong][:3].tolist()}, not {right[wrong][:3].tolist()}"
+            )
+    return expected.error is None
+
+
+def _leaves(outcome):
+    return outcome.inputs + pytree.tree_leaves(outcome.result)
+
+
+def _is_strided(leaf):
+    return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+
+
+def _aliasing(leaves):
+    """For each tensor, the first that shares its storage, and how far from that one it starts."""
+    first, found = {}, []
+    for position, leaf in enumerate(leaves):
+        if _is_strided(leaf) and leaf.numel():
+            owner, start = first.setdefault(leaf.untyped_storage().data_ptr(), (position, leaf.data_ptr()))
+            found.append((owner, leaf.data_ptr() - start))
+    return found
+
+
+def _description(leaf):
+    if not isinstance(leaf, torch.Tensor):
+        return repr(leaf)
+    # The stride of a dimension of size one, or of an empty tensor, leads to no element.
+    strided = _is_strided(leaf) and leaf.numel()
+    strides = [stride for size, stride in zip(leaf.shape, leaf.stride()) if size > 1] if strided else leaf.layout
+    return f"{leaf.dtype}{list(leaf.shape)} with strides {strides}"
+
+
+def _plain(tensor):
+    tensor = tensor.detach().to_dense().resolve_conj().resolve_neg()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _close(mine, right):
+    if not right.is_floating_point() or right.dtype.itemsize == 1:
+        return mine == right
+    limits = torch.finfo(right.dtype)
+    roundings = 1 if right.dtype.itemsize == 2 else ROUNDINGS
+    tolerance = {"rtol": roundings * limits.eps, "atol": limits.smallest_normal * limits.eps}
+    return torch.isclose(mine.double(), right.double(), equal_nan=True, **tolerance)
+
+
+def _in_float64(function, tensors):
+    with _default_dtype(torch.float64):
+        return _leaves(outcome_of(function, [t.double() if t.is_floating_point() else t for t in tensors]))
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _largest(tensor):
+    return tensor.abs().nan_to_num(0, 0, 0).max()
+
+
+def _excused(mine, right, exact):
+    dtype, mine, right = right.dtype, mine.double(), right.double()
+    if dtype is torch.float64:
+        return (mine - right).abs() <= FLOAT64_TOLERANCE * _largest(right).clamp(min=1)
+    exact = _plain(exact).double() if isinstance(exact, torch.Tensor) and exact.shape == right.shape else right
+    allowed = ERROR_RATIO * _largest(right - exact) + ROUNDINGS * torch.finfo(dtype).eps * _largest(exact)
+    allowed += ROUNDINGS * torch.finfo(torch.float32).eps
+    return ((mine - exact).abs() <= allowed) & right.isfinite()

@@ -1,0 +1,169 @@
+"""PyTorch's OpInfo and ModuleInfo databases, as functions of tensors with arguments to call them on."""
+
+import copy
+import functools
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.utils import _pytree as pytree
+
+DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "uint8", "bool"]
+ERRORS = "errors"  # in a unit, in place of a type: the inputs on which eager must raise
+GRADIENTS = "gradients"  # likewise: float32, and the gradients of the results as well
+
+
+@dataclass
+class Case:
+    label: str
+    function: Callable
+    first: list  # the tensors to compile with
+    second: list  # new values for the same tensors
+    referee: Callable | None = None  # the function for float64 arguments, where it is another
+    signed_zeros: bool = False  # whether the sign of a zero is compared
+
+
+@functools.cache
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db}
+
+
+@functools.cache
+def modules():
+    from torch.testing._internal.common_modules import module_db
+
+    return {f"module.{info.name}": info for info in module_db}
+
+
+def units():
+    """Every pair of a name and a type that has samples on a CPU."""
+    for dtype in DTYPES:
+        yield from (
+            (name, dtype) for name, op in operators().items() if op.supports_dtype(getattr(torch, dtype), "cpu")
+        )
+        yield from ((name, dtype) for name, info in modules().items() if getattr(torch, dtype) in info.dtypes)
+    yield from ((name, ERRORS) for name, op in operators().items() if op.error_inputs_func)
+    yield from (
+        (name, GRADIENTS) for name, op in operators().items() if torch.float32 in op.supported_backward_dtypes("cpu")
+    )
+
+
+def cases_of(name, dtype, limit=None, seed=0):
+    """A seeded choice of `limit` samples, every other one with strided tensors; or all of them, both ways."""
+    if dtype == ERRORS:
+        samples = [(sample, sample) for sample in _seeded(seed, _error_samples, operators()[name])]
+    else:
+        make = _module_samples if name in modules() else _operator_samples
+        info = modules().get(name) or operators()[name]
+        element_type = torch.float32 if dtype == GRADIENTS else getattr(torch, dtype)
+        samples = list(zip(*[_seeded(seed + again, make, info, element_type) for again in (0, 1)]))
+    chosen = itertools.product(range(len(samples)), [False] if dtype == ERRORS else [False, True])
+    if limit is not None:
+        numbers = random.Random(f"{name} {dtype} {seed}").sample(range(len(samples)), min(limit, len(samples)))
+        chosen = zip(numbers, itertools.cycle([False] if dtype == ERRORS else [False, True]))
+    for number, strided in chosen:
+        yield _case(f"sample {number}{', strided' * strided}", *samples[number], strided)
+
+
+def with_gradients(function):
+    """Also returns the gradient of a weighted sum of the results, for every floating input that has one."""
+
+    def run(*tensors):
+        with torch.enable_grad():
+            tensors = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
+            results = [leaf for leaf in pytree.tree_leaves(function(*tensors)) if isinstance(leaf, torch.Tensor)]
+            tracked = [result for result in results if result.requires_grad]
+            weights = [(torch.arange(t.numel()) % 7 * 0.25 - 0.625).view(t.shape).to(t.dtype) for t in tracked]
+            found = torch.autograd.grad(tracked, [t for t in tensors if t.requires_grad], weights, allow_unused=True)
+        # Autograd promises nothing about the layout of a gradient.
+        return [t.detach().clone(memory_format=torch.contiguous_format) for t in (*results, *found) if t is not None]
+
+    return run
+
+
+def _seeded(seed, make, *args):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    return list(make(*args))
+
+
+def _operator_samples(op, dtype):
+    for sample in op.sample_inputs_func(op, "cpu", dtype, False):
+        yield op.op, None, (sample.input, *sample.args), sample.kwargs
+
+
+def _error_samples(op):
+    for sample in (error.sample_input for error in op.error_inputs_func(op, "cpu")):
+        yield op.op, None, (sample.input, *sample.args), sample.kwargs
+
+
+def _module_samples(info, dtype):
+    for training in [False, True] if info.train_and_eval_differ else [False]:
+        for sample in info.module_inputs_func(info, "cpu", dtype, False, training):
+            if (call := sample.forward_input) is not None:
+                module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+                module.to(dtype).train(training)(*call.args, **call.kwargs)  # a lazy module makes its weights now
+                yield _stateless(module), _stateless(copy.deepcopy(module).double()), call.args, call.kwargs
+
+
+def _stateless(module):
+    """The module as a function that returns its buffers too, and then puts them back as they were."""
+    buffers = list(module.buffers())
+    saved = [buffer.clone() for buffer in buffers]
+
+    def run(*args, **kwargs):
+        result, after = module(*args, **kwargs), [buffer.clone() for buffer in buffers]
+        for buffer, before in zip(buffers, saved):
+            buffer.copy_(before)
+        return result, after
+
+    return run if buffers and module.training else module
+
+
+def _case(label, sample, resample, strided):
+    function, referee, *arguments = sample
+    leaves, structure = pytree.tree_flatten(arguments, is_leaf=lambda leaf: isinstance(leaf, torch.Size))
+    new_leaves = pytree.tree_leaves(list(resample[2:]), is_leaf=lambda leaf: isinstance(leaf, torch.Size))
+    if list(map(_outline, leaves)) != list(map(_outline, new_leaves)):
+        new_leaves = leaves
+    first, second = ([x.detach() for x in found if isinstance(x, torch.Tensor)] for found in (leaves, new_leaves))
+    if strided:
+        first, second = ([_with_gaps(tensor) for tensor in tensors] for tensors in (first, second))
+    bound = [_of_tensors(target, leaves, structure) for target in (function, referee or function)]
+    return Case(
+        f"{label}: {pytree.tree_unflatten(list(map(_outline, leaves)), structure)}", bound[0], first, second, bound[1]
+    )
+
+
+def _outline(leaf):
+    return f"{leaf.dtype}{list(leaf.shape)}".removeprefix("torch.") if isinstance(leaf, torch.Tensor) else repr(leaf)
+
+
+def _with_gaps(tensor):
+    """The same values at every other place of a transposed buffer."""
+    if tensor.layout is not torch.strided or not tensor.is_contiguous():
+        return tensor
+    buffer = tensor.new_ones((*reversed(tensor.shape), 2))
+    return buffer[..., 1].permute(tuple(reversed(range(tensor.ndim)))).copy_(tensor)
+
+
+def _of_tensors(target, leaves, structure):
+    """Writes the call out as source, so that the compiler sees a plain function rather than this file's plumbing."""
+    names = [_Name(f"{'tensor' if isinstance(leaf, torch.Tensor) else 'constant'}{n}") for n, leaf in enumerate(leaves)]
+    args, kwargs = pytree.tree_unflatten(names, structure)
+    scope = {repr(name): leaf for name, leaf in zip(names, leaves) if not isinstance(leaf, torch.Tensor)}
+    parameters = [repr(name) for name in names if repr(name) not in scope]
+    arguments = [*map(repr, args), *[f"{key}={value!r}" for key, value in kwargs.items()]]
+    return eval(f"lambda {', '.join(parameters)}: target({', '.join(arguments)})", {"target": target, **scope})
+
+
+@dataclass(repr=False)
+class _Name:
+    text: str
+
+    def __repr__(self):
+        return self.text

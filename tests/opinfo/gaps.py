@@ -1,0 +1,45 @@
+"""Known gaps, as data. They filter the comparisons, and the coverage page is generated from them."""
+
+import re
+
+from opinfo.cases import operators
+
+# Where eager itself has no one answer, the comparison asks for less. Each entry is a pattern for names, and why.
+ALLOWANCES = {
+    "layout_only": [(r"(new_)?empty.*", "The values are uninitialised.")],
+    "any_non_finite": [
+        (
+            r"(var|std)_mean.*|.*(batch|group|layer|instance)_?norm.*",
+            "Given an infinity, eager's running mean and its folded scale and shift make NaN in some kernels only.",
+        ),
+    ],
+    "ordinary_parameters": [
+        (r".*conv.*\dd", "Some of eager's kernels multiply the padding by an infinite weight, and some skip it."),
+        (
+            r".*grid_sample.*",
+            "Eager's kernels convert an infinite or NaN coordinate to an integer, which is undefined.",
+        ),
+    ],
+    "ordinary_values": [
+        (
+            r".*scaled_dot_product_attention",
+            "Eager's kernel drops NaN from a row's maximum or keeps it, depending on the vector lane.",
+        ),
+        (
+            r"module.nn.(Transformer|MultiheadAttention).*",
+            "For a row that is all masked, eager's fused kernel gives NaN and its unfused one gives zeros.",
+        ),
+    ],
+    "either_zero": [
+        (r".*softshrink", "Eager's vector code gives a positive zero, and its scalar code keeps the input's sign."),
+    ],
+}
+
+
+def reason(allowance, name):
+    return next((why for pattern, why in ALLOWANCES[allowance] if re.fullmatch(pattern, name, re.IGNORECASE)), None)
+
+
+def keeps_signed_zeros(name):
+    elementwise = type(operators().get(name)).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
+    return elementwise and not reason("either_zero", name)

@@ -1,0 +1,123 @@
+"""Runs PyTorch's OpInfo and ModuleInfo databases through Lampwork, and compares every call with eager.
+
+    python tests/opinfo/sweep.py                            # everything
+    python tests/opinfo/sweep.py --only 'pool' --samples 4  # some of it
+
+Each verdict is added to a journal, and a run skips what its journal already holds, so a sweep can be stopped and
+resumed, or split into shards that share one journal. The work is done in forked processes: a crash or a hang costs
+one verdict.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import torch
+
+from lampwork.frontend import building
+from opinfo import cases
+from opinfo.judge import Verdict, judge
+
+SECONDS_FOR_A_SAMPLE = 60
+
+
+def parse_arguments(arguments):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--journal", type=Path, default=Path("build/opinfo.jsonl"))
+    parser.add_argument("--only", default="", help="a regular expression for the names to run")
+    parser.add_argument("--dtypes", nargs="+", choices=[*cases.DTYPES, cases.ERRORS, cases.GRADIENTS])
+    parser.add_argument("--samples", type=int, help="how many of each operator's samples to run (default: all)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", default="1/1", help="K/N runs every Nth unit, starting from the Kth")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start nothing new after this long")
+    parser.add_argument("--evaluator", action="store_true", help="run the IR with NumPy instead of compiling it")
+    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    return parser.parse_args(arguments)
+
+
+def read_journal(path):
+    verdicts = [Verdict(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
+    return {(verdict.name, verdict.dtype): verdict for verdict in verdicts}
+
+
+def record(path, verdict):
+    with path.open("a") as journal:
+        journal.write(json.dumps(dataclasses.asdict(verdict)) + "\n")
+
+
+def work(units, options, deadline):
+    """The body of a forked process."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # PyTorch's kernels warn about many samples
+    for unit in units:
+        if time.monotonic() > deadline:
+            break
+        signal.alarm(SECONDS_FOR_A_SAMPLE * min(options.samples or 60, 60))
+        try:
+            verdict = judge(
+                *unit, limit=options.samples, seed=options.seed, evaluator=options.evaluator, dynamic=options.dynamic
+            )
+        except Exception:
+            verdict = Verdict(*unit, failures=[traceback.format_exc(limit=-3)])
+        record(options.journal, verdict)
+
+
+def sweep(units, options):
+    deadline = time.monotonic() + options.seconds
+
+    def remaining():
+        done = read_journal(options.journal)
+        return [unit for unit in units if unit not in done]
+
+    while time.monotonic() < deadline and (todo := remaining()):
+        print(f"{len(todo)} of {len(units)} to go", flush=True)
+        if (child := os.fork()) == 0:
+            try:
+                work(todo[:200], options, deadline)
+            finally:
+                os._exit(0)
+        if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+            record(options.journal, Verdict(*(remaining() or todo)[0], failures=[f"the process died ({status})"]))
+
+
+def summarise(verdicts):
+    for verdict in verdicts:
+        for failure in verdict.failures[:2]:
+            print(f"FAILED {verdict.name} {verdict.dtype} {failure}")
+    for dtype in dict.fromkeys(verdict.dtype for verdict in verdicts):
+        group = [verdict for verdict in verdicts if verdict.dtype == dtype]
+        print(
+            f"{dtype}: {len(group)} operators and modules, {sum(verdict.samples for verdict in group)} samples, "
+            f"{sum(0 < verdict.samples == verdict.native for verdict in group)} with nothing left to PyTorch, "
+            f"{sum(bool(verdict.failures) for verdict in group)} failed"
+        )
+
+
+def main(arguments=None):
+    options = parse_arguments(arguments)
+    torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
+    building.raise_internal_errors = True
+    shard, shards = map(int, options.shard.split("/"))
+    units = [unit for unit in cases.units() if re.search(options.only, unit[0])]
+    units = [unit for unit in units if not options.dtypes or unit[1] in options.dtypes][shard - 1 :: shards]
+    options.journal.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["LAMPWORK_CACHE_DIR"] = cache
+        sweep(units, options)
+    done = read_journal(options.journal)
+    verdicts = [done[unit] for unit in units if unit in done]
+    summarise(verdicts)
+    return int(any(verdict.failures for verdict in verdicts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
