@@ -6,7 +6,8 @@ A graph in normal form is a `torch.fx.GraphModule` such that:
   `get_attr` node is a tensor constant that nobody writes to.
 - Every call is a functional operator overload with composites expanded, `operator.getitem` on a
   multiple result, arithmetic on sizes, or `check`. View operators stay views.
-- The only writes are `aten.copy_(placeholder, value)`, after every other call.
+- The only writes are `aten.copy_(placeholder, value)`, after every other call. A placeholder that is written
+  overlaps no other.
 - The output is a flat tuple of nodes and plain constants. An output that is a placeholder, a view, or named twice
   comes back with the aliasing that running the graph in PyTorch would give it.
 - `node.meta["spec"]` describes each node's value, and `node.meta["origin"]`, where known, is the user's line.

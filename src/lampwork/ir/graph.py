@@ -194,7 +194,7 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """Stores a value of its shape and type in an input, after every read and every check."""
+    """Stores a value of its shape and type in an input that overlaps no other, after every read and check."""
 
     target: Node
     value: Node

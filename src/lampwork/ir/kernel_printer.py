@@ -21,6 +21,7 @@ from lampwork.ir.loops import (
     Loops,
     Product,
     Statement,
+    Streaming,
 )
 
 
@@ -52,7 +53,9 @@ def _core(core: Core) -> list[str]:
         arguments = [
             f"left={_factor(core.left)}",
             f"right={_over(core.depth, core.right)}",
-            f"depth={block.depth}, panels={block.panels}, rows={block.rows}, streams_right={block.streams_right}",
+            f"stream_along='{block.along}', panels={block.panels}"
+            if isinstance(block, Streaming)
+            else f"depth={block.depth}, panels={block.panels}, rows={block.rows}, prefetch_right={block.streams_right}",
         ]
     else:
         arguments = [

@@ -241,6 +241,16 @@ class Blocking:
 
 
 @dataclass(frozen=True, slots=True)
+class Streaming:
+    """For a product with too few rows to tile: the right operand is read once, in vectors `along` one of its axes."""
+
+    along: Axis
+    panels: int
+    packed: Buffer  # the left operand
+    sums: Buffer
+
+
+@dataclass(frozen=True, slots=True)
 class Product:
     """The sum over `depth` of `left * right`, vectorised along `columns`, on which `left` does not depend."""
 
@@ -249,7 +259,7 @@ class Product:
     depth: tuple[Axis, ...]
     left: Factor  # its one depth axis counts through all of ours
     right: Expr
-    blocking: Blocking | None = None
+    blocking: Blocking | Streaming | None = None
 
     @property
     def axes(self) -> tuple[Axis, ...]:

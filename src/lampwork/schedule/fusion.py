@@ -8,97 +8,34 @@ freedom: a register-tiled one, then one that reduces, and otherwise the producer
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
-
 from lampwork.ir.index import Axis, Index, Symbol, Variable, estimate, product, variables
 from lampwork.ir.loops import Buffer, Element, Statement, elements_in, substituting
 from lampwork.schedule.coordinates import covering_axes, place_in_row, point_touching, stored_axes
+from lampwork.schedule.dependencies import Dependencies
 from lampwork.schedule.groups import Group, volume
 
 # LLVM's time grows faster than a kernel's length, and a long one runs out of registers anyway.
 _MOST_STATEMENTS = 32
 
 
-def fuse(groups: list[Group]) -> list[Group]:
-    """Takes and returns groups in an order in which they can run."""
-    graph = _GroupGraph()
+def fuse(groups: list[Group]) -> Dependencies:
+    """Takes groups in an order in which they can run."""
+    dependencies = Dependencies()
+    writer = dependencies.writer
+
+    def latest_and_largest(buffer: Buffer) -> tuple[int, int]:
+        return -dependencies.place[writer[buffer]], -estimate(product(buffer.shape))
+
     for group in groups:
-        graph.add(group)
-        for buffer in graph.inputs_latest_first(group):
-            producer = graph.writer[buffer]
-            if (
-                producer is not group
-                and (merged := _merge(producer, group, buffer))
-                and graph.adjacent(producer, group)
-            ):
-                graph.replace(producer, group, merged)
+        dependencies.add(group)
+        inputs = dict.fromkeys(element.buffer for element in group.loaded() if element.buffer in writer)
+        for buffer in sorted(inputs, key=latest_and_largest):
+            producer = writer[buffer]
+            merged = None if producer is group else _merge(producer, group, buffer)
+            if merged and dependencies.adjacent(producer, group):
+                dependencies.merge(producer, group, merged)
                 group = merged
-    return graph.in_order()
-
-
-class _GroupGraph:
-    """Which group needs which."""
-
-    def __init__(self) -> None:
-        self.writer: dict[Buffer, Group] = {}
-        self._place: dict[Group, int] = {}  # of its first statement in the program
-        self._needs: dict[Group, set[Group]] = {}
-        self._feeds: dict[Group, set[Group]] = defaultdict(set)
-        self._added = 0
-
-    def add(self, group: Group) -> None:
-        touched = [element.buffer for element in group.loaded()] + group.written()
-        self._link(group, {self.writer[buffer] for buffer in touched if buffer in self.writer}, set(), self._added)
-        self._added += 1
-
-    def _link(self, group: Group, needs: set[Group], feeds: set[Group], place: int) -> None:
-        self._place[group], self._needs[group], self._feeds[group] = place, needs, feeds
-        for other in needs:
-            self._feeds[other].add(group)
-        for other in feeds:
-            self._needs[other].add(group)
-        self.writer.update(dict.fromkeys(group.written(), group))
-
-    def inputs_latest_first(self, group: Group) -> list[Buffer]:
-        buffers = dict.fromkeys(element.buffer for element in group.loaded() if element.buffer in self.writer)
-        return sorted(buffers, key=lambda b: (-self._place[self.writer[b]], -estimate(product(b.shape))))
-
-    def adjacent(self, producer: Group, consumer: Group) -> bool:
-        """Whether no third group must run between the two."""
-        seen = self._feeds[producer] - {consumer}
-        pending = list(seen)
-        while pending:
-            following = self._feeds[pending.pop()] - seen
-            if consumer in following:
-                return False
-            seen |= following
-            pending += following
-        return True
-
-    def replace(self, producer: Group, consumer: Group, merged: Group) -> None:
-        pair = {producer, consumer}
-        needs = (self._needs.pop(producer) | self._needs.pop(consumer)) - pair
-        feeds = (self._feeds.pop(producer) | self._feeds.pop(consumer)) - pair
-        for other in needs:
-            self._feeds[other] -= pair
-        for other in feeds:
-            self._needs[other] -= pair
-        self._link(merged, needs, feeds, min(self._place.pop(producer), self._place.pop(consumer)))
-
-    def in_order(self) -> list[Group]:
-        waiting = {group: len(needs) for group, needs in self._needs.items()}
-        ready = sorted((self._place[group], group) for group, count in waiting.items() if count == 0)
-        order = []
-        while ready:
-            _, group = heapq.heappop(ready)
-            order.append(group)
-            for other in self._feeds[group]:
-                waiting[other] -= 1
-                if waiting[other] == 0:
-                    heapq.heappush(ready, (self._place[other], other))
-        assert len(order) == len(waiting), "fusion made a cycle"
-        return order
+    return dependencies
 
 
 def _rigidity(group: Group) -> int:

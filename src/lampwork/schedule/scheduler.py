@@ -9,6 +9,7 @@ from lampwork.ir.loops import Buffer
 from lampwork.schedule import tiling
 from lampwork.schedule.fusion import fuse
 from lampwork.schedule.groups import Gate, Group
+from lampwork.schedule.in_place import write_in_place
 from lampwork.schedule.kernels import Launch, finish
 from lampwork.schedule.layout import wishes_by_buffer
 from lampwork.schedule.machine import Machine
@@ -17,7 +18,9 @@ from lampwork.schedule.statements import write_statements
 
 def schedule(graph: Graph, machine: Machine) -> list[Launch | Gate]:
     work = write_statements(graph)
-    groups = fuse(work.groups) + work.writes
+    dependencies = fuse(work.groups)
+    copies = write_in_place(work, dependencies)
+    groups = dependencies.in_order() + copies
     for group in groups:
         tiling.orient(group, machine)
     wishes = wishes_by_buffer(groups)

@@ -74,11 +74,11 @@ class _Writer:
 
         gates = [Gate(self._snapshot(check.holds), check.label) for check in graph.checks]
         writes = [write for write in graph.writes if 0 not in write.target.shape]
+        targets = [self._buffers[write.target] for write in writes]
         for write in writes:
             if not isinstance(write.value.op, ir.Fill):
                 self._buffers[write.value] = self._snapshot(write.value)
-        # Targets are looked up afresh, since one that is also a value to write now stands for its snapshot.
-        stores = [self._assignment(write.value, _input_buffer(write.target)) for write in writes]
+        stores = [self._assignment(write.value, target) for write, target in zip(writes, targets)]
         self.work = Work(self._groups, gates, stores)
 
     def _snapshot(self, node: ir.Node) -> Buffer:
@@ -275,11 +275,6 @@ class _Writer:
 
 def _fresh(node: ir.Node) -> Buffer:
     return Buffer(node.shape, node.dtype)
-
-
-def _input_buffer(node: ir.Node) -> Buffer:
-    assert isinstance(node.op, ir.Input)
-    return Buffer(node.shape, node.dtype, Home.INPUT, node.op.strides, node.op.position)
 
 
 def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:

@@ -10,8 +10,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lampwork.ir.dtypes import DType
-from lampwork.ir.index import Axis, Index, dense_strides, estimate, flatten, product, stride_along, unflatten
+from lampwork.ir.index import Axis, Index, dense_strides, estimate, flatten, product, round_up, stride_along, unflatten
 from lampwork.ir.loops import (
+    Apply,
     Attend,
     AttentionBlocking,
     Blocking,
@@ -22,6 +23,8 @@ from lampwork.ir.loops import (
     Factor,
     Home,
     Product,
+    Streaming,
+    elements_in,
     substituting,
 )
 from lampwork.schedule.accesses import CONTIGUOUS, Access, accesses_in, accesses_of
@@ -36,6 +39,7 @@ _MOST_PANELS = _E("MOST", 16)
 _STREAMED_DEPTH = _E("SDEPTH", 128)
 _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _KEYS_PER_BLOCK = 256
+_MOST_THIN_ROWS = 4
 
 
 def orient(group: Group, machine: Machine) -> None:
@@ -58,15 +62,36 @@ def _cycles(core: Product, epilogue: list[Access], machine: Machine) -> float:
     lanes = machine.lanes(core.right.dtype)
     rows, columns, depth = (estimate(axis.extent) for axis in (core.left.rows, core.columns, core.left.depth))
     vectors = -(-columns // lanes)
+    if _streaming_axis(core, machine) is not None:
+        return vectors * depth * max(1, rows / 2)
     # Two multiply-adds start each cycle, and fewer than eight accumulators cannot keep them busy.
     accumulators = min(rows, machine.tile_rows) * min(vectors, machine.tile_vectors)
     multiplying = rows * vectors * depth / 2 * max(1, 8 / accumulators)
+    if not _is_dense(core.left):
+        multiplying *= 1.15  # a line for each step, which nothing prefetches
     packing = 2 * vectors * depth * (1 + _vector_cost(list(accesses_in(core.right)), core.columns))
     copying = 0.0
     if (along := _copy_direction(core.left, depth, machine)) is not None:
         passes = -(-columns // (_MOST_PANELS * machine.panel_width(core.right.dtype)))
         copying = passes * rows * depth / lanes * (4 + 2 * _vector_cost(list(accesses_in(core.left.value)), along))
     return multiplying + packing + copying + rows * vectors * _vector_cost(epilogue, core.columns)
+
+
+def _is_dense(factor: Factor) -> bool:
+    laid_out = [element for element in elements_in(factor.value) if element.buffer.strides is not None]
+    return all(stride_along(element.offset, factor.depth) in (0, 1) for element in laid_out)
+
+
+def _streaming_axis(core: Product, machine: Machine) -> Axis | None:
+    """The axis along which the right operand lies, if the left has too few rows to repay packing it."""
+    rows, right = core.left.rows.extent, core.right
+    if not isinstance(rows, int) or rows > _MOST_THIN_ROWS or core.depth != (core.left.depth,):
+        return None
+    stored = right.operands[0] if isinstance(right, Apply) and right.name == "cast" else right
+    if not isinstance(stored, Element) or stored.buffer.strides is None:
+        return None
+    long_axes = [axis for axis in (*core.depth, core.columns) if estimate(axis.extent) >= machine.lanes(right.dtype)]
+    return next((axis for axis in long_axes if stride_along(stored.offset, axis) == 1), None)
 
 
 def _vector_cost(accesses: list[Access], axis: Axis) -> int:
@@ -103,6 +128,12 @@ def _block_product(core: Product, machine: Machine) -> Product:
     panel_row_bytes = width * dtype.size
     steps, taps = core.depth[0].extent, product([axis.extent for axis in core.depth[1:]])
     all_panels = -(-_at_most(core.columns.extent, 1 << 30) // width)
+
+    if (along := _streaming_axis(core, machine)) is not None:
+        rows = estimate(core.left.rows.extent)
+        panels = min(all_panels, machine.l1_bytes // 2 // (rows * panel_row_bytes))
+        packed = _scratch((rows, round_up(steps, CACHE_LINE) if along == core.depth[0] else 0), dtype)
+        return replace(core, blocking=Streaming(along, panels, packed, _scratch((rows, panels * width), dtype)))
 
     # The packed block stays in the second-level cache while the left operand streams past it.
     budget = machine.l2_bytes * _E("BUDGET", 6) // 8

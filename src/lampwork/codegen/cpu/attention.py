@@ -7,11 +7,11 @@ keys and the values read in place. Keys come in blocks; a running maximum and su
 from __future__ import annotations
 
 from lampwork.codegen.cpu import elements, maths
+from lampwork.codegen.cpu.epilogue import run_epilogue
 from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.factors import row_tile
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
-from lampwork.codegen.cpu.product import run_epilogue
 from lampwork.codegen.cpu.values import BOOL, I32, Cell, Value
 from lampwork.codegen.cpu.walks import Tail, steps_of, walk
 from lampwork.ir.loops import Attend, Buffer, Factor, Loops

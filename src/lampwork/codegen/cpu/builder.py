@@ -158,6 +158,10 @@ class Builder:
         """Rounds once where `target.has_fma`, and twice elsewhere."""
         return self.intrinsic("fmuladd", left, right, addend)
 
+    def opaque(self, value: Value) -> Value:
+        """The same value, hidden from LLVM's loop analysis, which would give each address made from it a register."""
+        return self.pinned(value.type, f"freeze {value}")
+
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """An LLVM intrinsic whose operands and result have one type."""
         values = self.unify(*operands)
@@ -209,6 +213,11 @@ class Builder:
             return self.lane((first, second)[source], number)
         instruction = f"shufflevector {first}, {second}, {self.constants(picks, I32)}"
         return self.pure(first.type.times(len(picks)), instruction, first, second)
+
+    def fold_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        while (half := vector.type.lanes // 2) > 0:
+            vector = combine(*[self.shuffle(vector, vector, range(first, first + half)) for first in (0, half)])
+        return vector
 
     def any_lane(self, mask: Value) -> Value:
         if mask.type.lanes == 1:

@@ -9,18 +9,22 @@ from lampwork.codegen.cpu.launcher import LAUNCHER_FUNCTIONS
 from lampwork.codegen.cpu.loop_kernel import emit_loops
 from lampwork.codegen.cpu.product import emit_product
 from lampwork.codegen.cpu.target import Target
+from lampwork.codegen.cpu.thin_product import emit_thin_product
 from lampwork.codegen.cpu.tile import Tile, emit_tile
-from lampwork.ir.loops import Attend, Kernel, Product
+from lampwork.ir.loops import Attend, Blocking, Kernel, Product, Streaming
 
 
 def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
     frame = Frame(kernel, name, target)
-    if isinstance(kernel.core, Product):
-        emit_product(frame, kernel.core)
-    elif isinstance(kernel.core, Attend):
-        emit_attention(frame, kernel.core)
-    else:
-        emit_loops(frame)
+    match kernel.core:
+        case Product(blocking=Blocking() as blocking):
+            emit_product(frame, kernel.core, blocking)
+        case Product(blocking=Streaming() as streaming):
+            emit_thin_product(frame, kernel.core, streaming)
+        case Attend():
+            emit_attention(frame, kernel.core)
+        case _:
+            emit_loops(frame)
     return frame.b
 
 

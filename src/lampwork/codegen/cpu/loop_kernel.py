@@ -12,7 +12,7 @@ from lampwork.codegen.cpu.values import F64, I64, Cell, Value
 from lampwork.codegen.cpu.walks import Range, Tail, steps_of, walk
 from lampwork.ir.dtypes import DType
 from lampwork.ir.index import never_negative
-from lampwork.ir.loops import Apply, Lookup, Loops, Stage, Statement, arithmetic_cost
+from lampwork.ir.loops import Apply, Buffer, Kernel, Lookup, Loops, Stage, Statement, arithmetic_cost
 from lampwork.ir.scalar_ops import identity_of
 
 # A float32 sum moves to float64 after this many steps, so that its error does not grow with its length.
@@ -38,8 +38,7 @@ def emit_loops(frame: Frame) -> None:
 def _outer_points(frame: Frame) -> Iterator[Point]:
     kernel, origin = frame.kernel, Point.origin(frame)
     outer = kernel.outer
-    repeatable = all(statement.kind != "scatter" for stage in kernel.stages for statement in stage.statements)
-    tail = Tail.OVERLAP if repeatable else Tail.APART
+    tail = Tail.APART if _updates_memory(kernel) else Tail.OVERLAP
     rows = Loops(outer.axes[:-1])
     if kernel.partials is not None:
         yield from walk(origin, outer, tail=tail)
@@ -48,6 +47,16 @@ def _outer_points(frame: Frame) -> Iterator[Point]:
             yield from walk(row, Loops(outer.axes[-1:], outer.width), tail=tail)
     else:
         yield from walk(origin, outer, frame.share(frame.size(steps_of(outer))), tail=tail)
+
+
+def _updates_memory(kernel: Kernel) -> bool:
+    """Whether running a point twice would differ from running it once."""
+    read = set[Buffer]()
+    for statement in [statement for stage in kernel.stages for statement in stage.statements]:
+        read.update(element.buffer for element in statement.loaded)
+        if statement.kind == "scatter" or statement.stored.buffer in read:
+            return True
+    return False
 
 
 class _Total:
@@ -74,11 +83,9 @@ class _Total:
             self.cell.value = point.b.select(live, self.cell.value, before)
 
     def fold_lanes(self) -> None:
-        value = self.cell.value
-        while (half := value.type.lanes // 2) > 0:
-            halves = [value.builder.shuffle(value, value, range(first, first + half)) for first in (0, half)]
-            value = elements.apply(self._combiner, self.dtype, halves)
-        self.cell.value = value
+        self.cell.value = self.cell.value.builder.fold_lanes(
+            self.cell.value, lambda *halves: elements.apply(self._combiner, self.dtype, halves)
+        )
 
     def result(self) -> Value:
         return elements.cast(self.cell.value, self.dtype, self.statement.value.dtype)

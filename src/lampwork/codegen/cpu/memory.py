@@ -18,8 +18,8 @@ def store(point: Point, element: Element, value: Value) -> None:
 
 
 def address(point: Point, element: Element) -> Value:
-    """Of an element at a point that has no vector."""
-    offset = point.index(element.subscripts[0])
+    """Of the first lane's element, which may be out of bounds."""
+    offset = point.scalar(point.split(point.resolve(element.subscripts[0]))[0])
     return point.b.offset(point.frame.pointers[element.buffer], elements.storage_type(element.dtype), offset)
 
 

@@ -16,7 +16,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lampwork.codegen.cpu import elements, memory
-from lampwork.codegen.cpu.expressions import assign, evaluate
+from lampwork.codegen.cpu.epilogue import finish_rows
+from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.factors import RowTile, row_tile
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
@@ -24,22 +25,14 @@ from lampwork.codegen.cpu.tile import UNROLL
 from lampwork.codegen.cpu.values import I8, Cell, Value
 from lampwork.codegen.cpu.walks import Range, Tail, walk
 from lampwork.ir.index import never_negative, product
-from lampwork.ir.loops import CoreResult, Guard, Loops, Product, elements_in
+from lampwork.ir.loops import Blocking, Guard, Loops, Product, elements_in
 from lampwork.ir.loops import walk as parts_of
 from lampwork.schedule.accesses import lane_stride
 from lampwork.schedule.machine import CACHE_LINE
 
 
-def emit_product(frame: Frame, core: Product) -> None:
-    _Product(frame, core).emit()
-
-
-def run_epilogue(point: Point, result: Value) -> None:
-    [stage] = point.frame.kernel.stages
-    assert point.frame.kernel.core is not None
-    point.stored[CoreResult(point.frame.kernel.core.operands[0].dtype)] = result
-    for statement in stage.statements:
-        assign(point, statement.stored, evaluate(point, statement.value))
+def emit_product(frame: Frame, core: Product, blocking: Blocking) -> None:
+    _Product(frame, core, blocking).emit()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,15 +43,14 @@ class _Task:
 
 
 class _Product:
-    def __init__(self, frame: Frame, core: Product) -> None:
-        assert core.blocking is not None
-        self._frame, self._b, self._core, self._blocking = frame, frame.b, core, core.blocking
+    def __init__(self, frame: Frame, core: Product, blocking: Blocking) -> None:
+        self._frame, self._b, self._core, self._blocking = frame, frame.b, core, blocking
         self._dtype = core.right.dtype
         self._scalar = elements.register_type(self._dtype)
         self._width, self._tile_rows = frame.b.target.panel_width(self._dtype), frame.b.target.tile_rows
         self._columns = Loops((core.columns,), self._width)
         self._taps = Loops(core.depth[1:])
-        self._in_one_block = never_negative(core.blocking.depth - core.depth[0].extent)
+        self._in_one_block = never_negative(blocking.depth - core.depth[0].extent)
 
     def emit(self) -> None:
         b, size, blocking = self._b, self._frame.size, self._blocking
@@ -76,7 +68,7 @@ class _Product:
                 sums = self._sums(0 if self._in_one_block else (tile - task.tiles[0]) * self._tile_rows)
                 self._multiply(task, left, sums, resume=first_step > 0, fetched=fetched, end_step=end_step)
                 with b.when(end_step >= steps):
-                    self._finish(task, first_row, count, sums)
+                    finish_rows(task.point, self._core, (first_row, count), task.panels, sums, self._sums_stride)
 
     @contextmanager
     def _tasks(self) -> Iterator[_Task]:
@@ -179,12 +171,3 @@ class _Product:
             row = memory.address(point, element)
             with b.loop((end - first) * (self._width * element.dtype.size) + 1, step=CACHE_LINE) as offset:
                 b.prefetch(b.offset(row, I8, offset))
-
-    def _finish(self, task: _Task, first_row: Value, count: Value, sums: Value) -> None:
-        b = self._b
-        with b.loop(count) as row:
-            row_sums = b.offset(sums, self._scalar, row * self._sums_stride)
-            for point in walk(task.point.at(self._core.left.rows, first_row + row), self._columns, task.panels):
-                assert point.vector_number is not None
-                at = b.offset(row_sums, self._scalar, (point.vector_number - task.panels[0]) * self._width)
-                run_epilogue(point, b.load(at, self._scalar.times(self._width)))

@@ -81,19 +81,25 @@ def emit_tile(tile: Tile, target: Target) -> Builder:
         for place, total in totals.items():
             total.value = b.load(sum_at(*place), vector)
 
-    unrolled, wanted = depth - depth % UNROLL, Cell(ahead)
-    with b.loop(unrolled, step=UNROLL, carry=[*cells, wanted]) as k:
+    # All the rows share one register for the step along them, and one for the prefetch.
+    unrolled, along_row, wanted = depth - depth % UNROLL, Cell(b.constant(0)), Cell(ahead)
+    with b.loop(unrolled, step=UNROLL, carry=[*cells, along_row, wanted]) as k:
         for number in range(UNROLL):
             if tile.reading == "prefetching":
                 for start in rows[number::UNROLL]:
                     b.prefetch(b.offset(start, I8, wanted.value))
-            step(
-                k * depth_stride + depth_stride * number,
-                b.offset(panel, scalar, k * panel_width + number * panel_width),
-            )
-        wanted.value = wanted.value + ahead_step
-    with b.loop(depth, start=unrolled, carry=cells) as k:
-        step(k * depth_stride, b.offset(panel, scalar, k * panel_width))
+            panel_row = b.offset(panel, scalar, k * panel_width + number * panel_width)
+            if tile.reading == "strided":
+                step(along_row.value, panel_row)
+                along_row.value = b.opaque(along_row.value + depth_stride)
+            else:
+                step(along_row.value + depth_stride * number, panel_row)
+        if tile.reading != "strided":
+            along_row.value = b.opaque(along_row.value + depth_stride * UNROLL)
+        wanted.value = b.opaque(wanted.value + ahead_step)
+    with b.loop(depth, start=unrolled, carry=[*cells, along_row]) as k:
+        step(along_row.value, b.offset(panel, scalar, k * panel_width))
+        along_row.value = b.opaque(along_row.value + depth_stride)
 
     for place, total in totals.items():
         b.store(sum_at(*place), total.value)

@@ -1,0 +1,32 @@
+"""Runs the statements that are fused after a product or an attention."""
+
+from __future__ import annotations
+
+from lampwork.codegen.cpu import elements
+from lampwork.codegen.cpu.expressions import assign, evaluate
+from lampwork.codegen.cpu.points import Point
+from lampwork.codegen.cpu.values import Value
+from lampwork.codegen.cpu.walks import Range, walk
+from lampwork.ir.loops import CoreResult, Loops, Product
+
+
+def run_epilogue(point: Point, result: Value) -> None:
+    [stage] = point.frame.kernel.stages
+    assert point.frame.kernel.core is not None
+    point.stored[CoreResult(point.frame.kernel.core.operands[0].dtype)] = result
+    for statement in stage.statements:
+        assign(point, statement.stored, evaluate(point, statement.value))
+
+
+def finish_rows(
+    point: Point, core: Product, rows: tuple[Value, Value], panels: Range, sums: Value, stride: int
+) -> None:
+    """Runs the epilogue on a block of sums. Its rows are given as the first and how many."""
+    b, (first_row, count) = point.b, rows
+    width = b.target.panel_width(core.right.dtype)
+    vector = elements.register_type(core.right.dtype).times(width)
+    with b.loop(count) as row:
+        row_sums = b.offset(sums, vector, row * stride)
+        for panel in walk(point.at(core.left.rows, first_row + row), Loops((core.columns,), width), panels):
+            assert panel.vector_number is not None
+            run_epilogue(panel, b.load(b.offset(row_sums, vector, (panel.vector_number - panels[0]) * width), vector))
