@@ -29,7 +29,6 @@ _MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 class Input:
     tensor: torch.Tensor
     value: Value
-    version: int | None  # PyTorch's count of writes to it, before the call
 
 
 class TensorInterpreter(Interpreter):
@@ -57,8 +56,7 @@ class TensorDomain(Domain):
         if not self.is_leaf(value):
             return False
         if is_ordinary(value) and not torch._C._functorch.is_functorch_wrapped_tensor(value):
-            version = None if value.is_inference() else value._version
-            self.inputs[source] = Input(value, self.recorder.add_input(value), version)
+            self.inputs[source] = Input(value, self.recorder.add_input(value))
         else:
             self.vm.give_up(f"{as_written(source.spelled())} isn't an ordinary dense tensor")
         return True
@@ -113,6 +111,7 @@ class TensorDomain(Domain):
         operands = tensors_in((args, kwargs))
         # C code may read a tensor's memory without any operator. The sign is a tensor that no operator took.
         recorder.unread = {value: tensor for tensor in operands if (value := recorder.find(tensor)) is not None}
+        recorder.blanks = []
         operators, checks = recorder.operator_count, len(recorder.checks)
         try:
             result = _without_autocast_cache(function, args, kwargs)
@@ -137,9 +136,12 @@ class TensorDomain(Domain):
             is_input_or_its_view = value.root.placeholder is not None
             if tensor.requires_grad and value.placeholder is None and (tensor.grad_fn or not is_input_or_its_view):
                 return self.vm.give_up(NEEDS_GRADIENTS)
+        if name not in torch_models.LEAVING_BLANKS and not all(value.writes for value in recorder.blanks):
+            return self.vm.give_up(f"{name} fills a tensor without an operator")
         if result is NotImplemented or name in torch_models.TAKING_METADATA:
             return None
-        if not results and not (ran_operators and (made_checks or result is None or name == "equal" or result == ())):
+        is_followed = made_checks or result is None or name == "equal" or (type(result) is tuple and not result)
+        if not results and not (ran_operators and is_followed):
             return self.vm.give_up(f"it calls {name}, which reads more of a tensor than its layout and values")
         if name.endswith("_") and not name.endswith(("__", "dropout_")) and not ran_operators:
             return self.vm.give_up(f"it calls {name}, which changes a tensor without an operator")
@@ -162,7 +164,9 @@ class TensorDomain(Domain):
         module = next((first for first in firsts if issubclass(type(first), torch.nn.Module)), None)
         if id(module) not in self._module_paths:
             old = self.vm.ledger.olds.get(id(module))
-            self._module_paths[id(module)] = as_written(old.source.spelled()).partition(".")[2] if old else ""
+            self._module_paths[id(module)] = (
+                _MODULE_TABLE.sub(r".\1", old.source.spelled()).partition(".")[2] if old else ""
+            )
         return _shared_origin(frame.code.code.co_filename, frame.line, self._module_paths[id(module)])
 
 
@@ -171,7 +175,7 @@ _shared_origin = functools.lru_cache(maxsize=256)(Origin)
 
 def as_written(text: str) -> str:
     """Spells the entries of a module's tables as the attributes that users know them as."""
-    return _MODULE_TABLE.sub(r".\1", text)
+    return _MODULE_TABLE.sub(lambda entry: f"[{entry[1]}]" if entry[1].isdigit() else f".{entry[1]}", text)
 
 
 def _without_autocast_cache(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -36,6 +36,7 @@ class Recorder(TorchDispatchMode):
         self.is_random = False
         self.checks: list[str] = []  # by label, what each check expects
         self.unread: dict[Value, torch.Tensor] = {}  # see `TensorDomain.call`, which fills and inspects this
+        self.blanks: list[Value] = []  # likewise: the tensors made uninitialised
         self.operator_count = 0
         self.internal_error: Exception | None = None
         self.depth = 0  # of operators being handled, during which PyTorch has taken this mode off its stack
@@ -155,7 +156,8 @@ class Recorder(TorchDispatchMode):
             raise Unsupported(f"it runs more than {_MOST_NODES} operators")
         self.is_random |= traits.is_random
         if op is aten.lift_fresh.default:
-            self._lift(self.execute(op, args, kwargs))
+            if self.find(tensor := self.execute(op, args, kwargs)) is None:
+                self.lift(tensor)
         elif op is aten.native_batch_norm.default:
             self._batch_norm(op, args)
         elif traits.changes_layout or op is aten.detach_.default:
@@ -193,6 +195,8 @@ class Recorder(TorchDispatchMode):
                 raise Unsupported(f"{op} returns one of its arguments")
             else:
                 value = self._bind(tensor, self._view_of(args[0], own, View(node, None if is_single else position)))
+            if "empty" in op.__name__ and tensor.numel():
+                self.blanks.append(value)
             if is_single and not tensor.is_floating_point():
                 self.unread[value] = tensor
 
@@ -216,10 +220,10 @@ class Recorder(TorchDispatchMode):
         self.trace.emit(check, (self._nodes(condition), len(self.checks)), {}, None)
         self.checks.append(f"{expectation} at {self.trace.where()}")
 
-    def _lift(self, tensor: torch.Tensor) -> None:
-        if self.find(tensor) is None:
-            source = self.value_of(self.constant(tensor)).node
-            self._bind(tensor, Value(self.trace.emit(aten.lift_fresh_copy.default, (source,), {}, spec_of(tensor))))
+    def lift(self, tensor: torch.Tensor) -> None:
+        """Records a tensor that was filled without an operator, and will hold the same in every call."""
+        source = self.value_of(self.constant(tensor)).node
+        self._bind(tensor, Value(self.trace.emit(aten.lift_fresh_copy.default, (source,), {}, spec_of(tensor))))
 
     def _change_layout(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The tensor becomes a view of what it was."""
@@ -237,11 +241,19 @@ class Recorder(TorchDispatchMode):
             raise Unsupported(f"{op} has no functional form")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
             raise Unsupported(NEEDS_GRADIENTS)
+        if traits.is_random and len(tensors_in(args)) == 1 and traits.written == (0,) and not args[0].is_contiguous():
+            # In place the numbers are drawn in memory order, and by the twin in the order of the subscripts.
+            order = sorted(range(args[0].dim()), key=lambda dim: -args[0].stride(dim))
+            if (in_memory_order := self.apply(aten.permute.default, args[0], order)).is_contiguous():
+                self._write(op, (in_memory_order, *args[1:]), kwargs)
+                self._result = args[0]
+                return
         values = [self.value_of(target) for target in targets]
+        operands = with_defaults(op, args)  # the twin may have other defaults, or none
         # The twin runs too, since only PyTorch knows the dtype and strides that it gives.
         with _same_random_numbers_afterwards(targets[0].device, enabled=traits.is_random):
             results = tensors_in(
-                self.expand(twin, *args, **{k: v for k, v in kwargs.items() if k not in traits.written})
+                self.expand(twin, *operands, **{k: v for k, v in kwargs.items() if k not in traits.written})
             )
         self.execute(op, args, kwargs)
         if not self.is_recording:

@@ -30,7 +30,6 @@ class Recording:
     replay_lines: list[str]  # they expect the graph's outputs in `outputs`, and the old objects in `K`
     checks: list[str]  # by label, what each check in the graph expects
     written: frozenset[int]  # the inputs that the graph writes
-    counted: tuple[int, ...]  # those of them whose writes PyTorch counts
     is_random: bool
     needs_no_grad: bool  # grad mode is on and an input requires grad, though no result does
     needs_inference_mode: bool  # the call enters it itself, and its results say so
@@ -120,17 +119,12 @@ class Capture:
             replay_lines=replay.lines(guards.kept),
             checks=recorder.checks,
             written=written,
-            counted=tuple(at for at in sorted(written) if inputs[at].version not in (None, _version(self.inputs[at]))),
             is_random=recorder.is_random,
             needs_no_grad=bool(tracked) and torch.is_grad_enabled(),
             needs_inference_mode=bool(made)
             and all(map(torch.is_inference, made))
             and not torch.is_inference_mode_enabled(),
         )
-
-
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 def _positional_names(function: Any) -> tuple[str, ...]:

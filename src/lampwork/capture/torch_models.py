@@ -33,6 +33,11 @@ METADATA_FUNCTIONS = frozenset(
 )
 # These run operators, but may take only the metadata of some of their tensors.
 TAKING_METADATA = frozenset(["to", "type", "type_as", "expand_as", "view_as", "reshape_as", "new", "new_tensor"])
+# Any other function that leaves an uninitialised tensor unwritten has filled it through a pointer.
+LEAVING_BLANKS = frozenset(
+    """empty empty_like empty_strided empty_permuted new_empty new_empty_strided new Tensor FloatTensor LongTensor
+    _pad_packed_sequence""".split()  # noqa: SIM905
+)
 VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "data", "real", "imag"])
 GUARDED_ATTRIBUTES = frozenset(["grad", "is_leaf", "grad_fn"])
 
@@ -118,6 +123,16 @@ def _tensor_split(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _tensor_function(vm, function, *args, **kwargs)
 
 
+@model(torch._pad_packed_sequence, table=MODELS)
+def _pad_packed(vm: VM, function: Any, data: Any, batch_sizes: Any, /, *args: Any) -> Any:
+    vm.domain.pin(batch_sizes)
+    padded, lengths = _tensor_function(vm, function, data, batch_sizes, *args)
+    if vm.watching:
+        with vm.domain.paused():
+            vm.domain.recorder.lift(lengths)  # they follow from the batch sizes
+    return padded, lengths
+
+
 @model(_TENSOR.requires_grad_, table=MODELS)
 def _set_requires_grad(vm: VM, method: Any, tensor: Any, /, requires_grad: Any = True) -> Any:
     return tensor if tensor.requires_grad is requires_grad else vm.opaque(method, tensor, requires_grad)
@@ -134,7 +149,8 @@ def _has_torch_function(vm: VM, function: Any, /, *args: Any) -> Any:
 
 # Modes. The guards fix them on entry, the call may change them, and it must leave them as it found them.
 
-_MODE_FUNCTIONS = """is_grad_enabled _set_grad_enabled is_inference_mode_enabled is_autocast_enabled set_autocast_enabled
+_MODE_FUNCTIONS = """
+    is_grad_enabled _set_grad_enabled is_inference_mode_enabled is_autocast_enabled set_autocast_enabled
     get_autocast_dtype set_autocast_dtype is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype
     _is_any_autocast_enabled _is_autocast_available is_autocast_cache_enabled set_autocast_cache_enabled
     autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache get_default_dtype _get_tracing_state
@@ -148,11 +164,12 @@ def _harmless(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-@model(_C._InferenceMode, _C._InferenceMode.__enter__, _C._InferenceMode.__exit__, table=MODELS)
+@model(_C._InferenceMode, *(m.__func__ for m in members(_C._InferenceMode, "__enter__ __exit__")), table=MODELS)
 def _inference_scope(vm: VM, function: Any, /, *args: Any) -> Any:
     if id(args[0]) in vm.ledger.olds:
         return vm.opaque(function, *args)
-    vm.domain.open_scopes += {"__enter__": 1, "__exit__": -1}.get(function.__name__, 0)
+    # It is the constructor that enters the mode.
+    vm.domain.open_scopes += {"__enter__": 0, "__exit__": -1}.get(function.__name__, 1)
     return function(*args)
 
 

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
 
 from lampwork import logs
 from lampwork.capture.overlap import written_input_overlaps
@@ -32,12 +33,15 @@ def compile_dynamo_graph(
 ) -> Runner:
     guard_empty_hooks()
     stages = _Stages(settings, version, fullgraph)
-    compiled: Runner = aot_autograd(
+    lower = aot_autograd(
         fw_compiler=stages.forward,
         bw_compiler=stages.backward,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    # Without this, a random operator whose result is unused is dropped, and every later number differs from eager's.
+    with inductor_config.patch(fallback_random=True):
+        compiled: Runner = lower(module, example_inputs)
     written = stages.written_inputs
     if written and stages.input_count != len(example_inputs):
         # AOTAutograd merged aliased inputs, and no guard says that the next call's will be aliased the same way.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
+import sys
 import time
 import types
 from collections.abc import Callable, Sequence
@@ -16,6 +18,7 @@ from lampwork.errors import GraphBreakError, LampworkError
 from lampwork.frontend import bridge
 from lampwork.frontend.foreign import call_backend
 from lampwork.frontend.request import Request
+from lampwork.frontend.stand_in import forward_of
 from lampwork.frontend.version import Version
 
 _serial = itertools.count()
@@ -36,16 +39,19 @@ class DynamoRoute:
         }
         offered = inspect.signature(torch.compile).parameters
         extras: dict[str, Any] = {name: value for name, value in limits.items() if name in offered}
-        self._compiled = torch.compile(
-            _with_own_code(function),
-            backend=self._compiler,
-            fullgraph=request.fullgraph,
-            dynamic=dynamic,
-            **extras,
+        self._compile = functools.partial(
+            torch.compile, backend=self._compiler, fullgraph=request.fullgraph, dynamic=dynamic, **extras
         )
+        self._function = function
+        # Dynamo can trace a function of a script that can't be imported, but fails if it is called from our wrapper.
+        self._is_direct = not _has_importable_home(_callee(function))
+        self._root = _callee(function) if self._is_direct else _with_own_code(function)
+        self._compiled = self._compile(self._root)
 
     def call(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._compiler.reason = reason
+        if self._is_direct and (callee := _callee(self._function)) != self._root:
+            self._root, self._compiled = callee, self._compile(callee)
         try:
             return self._compiled(*args, **kwargs)
         except BackendCompilerFailed as error:
@@ -106,6 +112,14 @@ def _counted(run: Callable[..., Any], version: Version) -> Callable[..., Any]:
         return results
 
     return counted
+
+
+def _callee(function: Any) -> Any:
+    return function.__self__.forward if getattr(function, "__func__", None) is forward_of else function
+
+
+def _has_importable_home(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "builtins") in sys.modules
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

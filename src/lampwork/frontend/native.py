@@ -53,7 +53,7 @@ class NativeVersion:
         started = time.perf_counter()
         program = _in_recorded_modes(self._compile(recording, inputs), recording)
         if recording.written:
-            program = _with_writes_protected(program, recording.written, recording.counted)
+            program = _refusing_overlap(program, recording.written)
         name = recording.replay.constants.name
         lines = [
             f"try: outputs = {name(program)}(*L)",
@@ -107,14 +107,11 @@ def _in_recorded_modes(program: Program, recording: Recording) -> Program:
     return run
 
 
-def _with_writes_protected(program: Program, written: frozenset[int], counted: tuple[int, ...]) -> Program:
+def _refusing_overlap(program: Program, written: frozenset[int]) -> Program:
     def run(*inputs: Any) -> Sequence[Any]:
         if written_input_overlaps(inputs, written):
             logs.graph_breaks.info("a call runs in PyTorch, as it writes to an input that overlaps another")
             raise CheckFailed(None)
-        outputs = program(*inputs)
-        # Autograd must still notice when a tensor that it saved has been overwritten.
-        torch.autograd.graph.increment_version([inputs[position] for position in counted])
-        return outputs
+        return program(*inputs)
 
     return run

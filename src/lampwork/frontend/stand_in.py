@@ -24,7 +24,7 @@ _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 def stand_in_for(module: torch.nn.Module, request: Request) -> torch.nn.Module:
     module = getattr(module, _ORIGINAL) if compiled_forward(module) else module
     stand_in: torch.nn.Module = object.__new__(_stand_in_class(type(module)))
-    compiled = CompiledFunction(types.MethodType(_forward_of, module), request, like=module.forward)
+    compiled = CompiledFunction(types.MethodType(forward_of, module), request, like=module.forward)
     for name, value in {
         "__dict__": module.__dict__,
         _ORIGINAL: module,
@@ -40,7 +40,7 @@ def compiled_forward(module: object) -> CompiledFunction | None:
     return getattr(module, _COMPILED, None) if hasattr(type(module), _COMPILED) else None
 
 
-def _forward_of(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def forward_of(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # Looked up on each call, so that a `forward` replaced on the original is followed.
     return self.forward(*args, **kwargs)
 

@@ -149,7 +149,16 @@ def _find_in_thread_local(vm: Interpreter, owner: Any, name: str) -> Any:
     return namespace_of(vm, owner) if name == "__dict__" else _find_in_instance(vm, owner, name)
 
 
+def _find_in_annotation(vm: Interpreter, annotation: Any, name: str) -> Any:
+    value = getattr(annotation, name, MISSING)
+    if value is not MISSING and not vm.ledger.is_constant(value):
+        vm.give_up(f"it reads {name} of the annotation {annotation}")
+    return value
+
+
 _SPECIAL_FINDERS = {
+    types.UnionType: _find_in_annotation,
+    types.GenericAlias: _find_in_annotation,
     type: _find_in_class,
     types.ModuleType: _find_in_module,
     super: _find_in_super,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import builtins
 import collections
 import copyreg
 import enum
@@ -23,7 +22,6 @@ from lampwork.capture.interpreter.sources import MISSING
 if TYPE_CHECKING:
     from lampwork.capture.interpreter.machine import Interpreter as VM
 
-_CELL = vars(types.CellType)["cell_contents"]
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _OBJECT = vars(object)
 
@@ -367,41 +365,3 @@ def _reduce(vm: VM, method: Any, value: Any, protocol: int, /) -> Any:
 @model(enum.Enum.__hash__)
 def _hash_member(vm: VM, method: Any, member: Any, /) -> Any:
     return method(member)
-
-
-# Functions that look at their caller's frame, which is ours to supply even after giving up
-
-
-@model(super)
-def _super(vm: VM, function: Any, /, *args: Any) -> Any:
-    frame = vm.frame
-    if not args and frame is not None and "__class__" in frame.code.code.co_freevars and frame.code.code.co_argcount:
-        names, first = frame.code.local_names, frame.locals[0]
-        if names[0] in frame.code.code.co_cellvars and type(first) is types.CellType:
-            first = vm.ledger.read_slot(first, _CELL)
-        args = (vm.ledger.read_slot(frame.locals[names.index("__class__")], _CELL), first)
-    if not args:
-        raise RuntimeError("super(): no arguments")
-    return super(*args)
-
-
-@model(globals)
-def _globals(vm: VM, function: Any, /) -> Any:
-    return vm.frame.globals if vm.frame else {}
-
-
-@model(locals, vars, dir)
-def _locals(vm: VM, function: Any, /, *args: Any) -> Any:
-    if args or vm.frame is None:
-        namespace = attributes.find(vm, args[0], "__dict__") if function is vars and len(args) == 1 else MISSING
-        return vm.opaque(function, *args) if namespace is MISSING else namespace
-    code, values = vm.frame.code, {}
-    for name, value in zip(code.local_names, vm.frame.locals):
-        if type(value) is types.CellType and name in code.code.co_cellvars + code.code.co_freevars:
-            value = vm.ledger.read_slot(value, _CELL)
-        if value is not NULL and value is not MISSING:
-            values[name] = value
-    return sorted(values) if function is dir else values
-
-
-NEEDING_THE_FRAME = frozenset(id(getattr(builtins, name)) for name in ("super", "globals", "locals", "vars", "dir"))

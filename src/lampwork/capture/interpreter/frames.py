@@ -23,8 +23,7 @@ _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _INTRINSIC = dis.opmap.get("CALL_INTRINSIC_1")
 _PLAIN_INTRINSICS = (3, 5, 6)  # StopIteration in a generator, unary plus, list to tuple
 # These need the caller to have a real frame.
-_FRAME_GLOBALS = frozenset(["eval", "exec", "breakpoint"])
-_FRAME_NAMES = frozenset(["_getframe", "currentframe", "set_trace"])
+_FRAME_GLOBALS = frozenset(["exec", "breakpoint"])
 
 
 def _cache_words() -> list[int]:
@@ -45,8 +44,8 @@ class Code:
         self.obstacle: str | None = None
         if code.co_flags & _COROUTINE:
             self.obstacle = "is a coroutine"
-        elif not _FRAME_NAMES.isdisjoint(self.names):
-            self.obstacle = "inspects the call stack"
+        elif "set_trace" in self.names:
+            self.obstacle = "starts a debugger"
         self.steps = self._decode(handlers)
         self._lines: dict[int, int] = {}
         self._handlers: list[Any] | None = None

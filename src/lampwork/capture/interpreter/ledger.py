@@ -31,6 +31,7 @@ _PINNED_TYPES: tuple[type, ...] = (
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
     types.UnionType,
+    types.GenericAlias,
     contextvars.ContextVar,
     type(functools.cache(len)),
 )

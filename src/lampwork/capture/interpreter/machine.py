@@ -9,7 +9,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from lampwork.capture.interpreter import attributes, builtin_models, containers, generators, library_models
+from lampwork.capture.interpreter import (
+    attributes,
+    builtin_models,
+    containers,
+    frame_models,
+    generators,
+    library_models,
+)
 from lampwork.capture.interpreter.frames import NULL, Code, Frame, bind_arguments
 from lampwork.capture.interpreter.instructions import HANDLERS, RERAISING
 from lampwork.capture.interpreter.ledger import Ledger
@@ -138,7 +145,7 @@ class Interpreter:
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] = _NO_KEYWORDS) -> Any:
         kind = type(function)
         if not self.watching:
-            if id(function) in builtin_models.NEEDING_THE_FRAME:
+            if id(function) in frame_models.NEEDING_THE_FRAME:
                 return MODELS[id(function)](self, function, *args, **kwargs)
             return self.call_natively(function, args, kwargs)
         if kind is types.MethodType:
@@ -221,6 +228,8 @@ class Interpreter:
         if raw.co_freevars:
             values[-len(raw.co_freevars) :] = ledger.read_slot(function, _FUNCTION["__closure__"])
         frame = Frame(code, function, ledger.read_slot(function, _FUNCTION["__globals__"]), values)
+        if (scope := ledger.olds.get(id(frame.globals))) is not None:
+            scope.source.label = "globals()"
         return generators.start(self, frame) if raw.co_flags & inspect.CO_GENERATOR else self.run(frame)
 
     # The loop

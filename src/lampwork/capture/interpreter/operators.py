@@ -42,15 +42,16 @@ ARITHMETIC = _arithmetic()
 COMPARISONS = {
     symbol: Operator(symbol, getattr(operator, name), f"__{name}__", f"__{mirror}__")
     for symbol, name, mirror in [
-        ("<", "lt", "gt"), ("<=", "le", "ge"), ("==", "eq", "eq"), ("!=", "ne", "ne"), (">", "gt", "lt"), (">=", "ge", "le")
+        ("<", "lt", "gt"), ("<=", "le", "ge"), ("==", "eq", "eq"),
+        (">", "gt", "lt"), (">=", "ge", "le"), ("!=", "ne", "ne"),
     ]
 }  # fmt: skip
 _SEQUENCE_METHODS = set(
     members((list, tuple, str, bytes, collections.deque), "__add__ __mul__ __rmul__ __iadd__ __imul__")
 )
 VIEW_TYPES = frozenset(
-    type(view) for mapping in ({}, collections.OrderedDict()) for view in (mapping.keys(), mapping.values(), mapping.items())
-)  # fmt: skip
+    type(getattr(cls(), name)()) for cls in (dict, collections.OrderedDict) for name in ("keys", "values", "items")
+)
 # C iterators that are safe to advance when fresh: whatever they draw from was read, or calls back, when they were made.
 ITERATOR_TYPES = frozenset(
     [

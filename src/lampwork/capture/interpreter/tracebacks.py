@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import types
@@ -20,19 +21,31 @@ def _forward(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     return function(*args, **kwargs)
 
 
-def caller_at(place: Place) -> Callable[..., Any]:
-    """A function of `(function, args, kwargs)` that makes the call as if from that place."""
-    code, line, scope = place
-    template = _forward.__code__
-    table = bytes([_NO_COLUMNS, 0]) * (len(template.co_code) // 2)
-    disguised = template.replace(
+_CALL_NEXT = compile("__next_frame__()", "", "eval")
+
+
+def _disguised(template: types.CodeType, code: types.CodeType, line: int) -> types.CodeType:
+    return template.replace(
         co_filename=code.co_filename,
         co_name=code.co_name,
         co_qualname=code.co_qualname,
         co_firstlineno=line,
-        co_linetable=table,
+        co_linetable=bytes([_NO_COLUMNS, 0]) * (len(template.co_code) // 2),
     )
-    return types.FunctionType(disguised, scope)
+
+
+def caller_at(place: Place) -> Callable[..., Any]:
+    """A function of `(function, args, kwargs)` that makes the call as if from that place."""
+    code, line, scope = place
+    return types.FunctionType(_disguised(_forward.__code__, code, line), scope)
+
+
+def call_under(stack: list[tuple[Place, dict[str, Any]]], function: Callable[[], Any]) -> Any:
+    """Calls a function with a real frame above it for each place and its locals, given innermost first."""
+    for (code, line, scope), variables in stack:
+        variables = variables | {"__next_frame__": function}
+        function = functools.partial(eval, _disguised(_CALL_NEXT, code, line), scope, variables)
+    return function()
 
 
 def place_of(frame: Frame) -> Place:
