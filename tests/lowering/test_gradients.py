@@ -18,6 +18,7 @@ CASES = {
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), [(2, 4, 5), (4,), (4,)]),
     "batch norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [(2, 4, 5), (4,), (4,)]),
     "convolution": (lambda x, w, b: F.conv2d(x, w, b, 1, 1, 2, 2), [(2, 4, 6, 7), (6, 2, 3, 2), (6,)]),
+    "depthwise convolution": (lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 3), [(2, 3, 6, 7), (3, 1, 3, 3)]),
     "strided convolution": (lambda x, w: F.conv2d(x, w, None, (2, 3), 1, (1, 2)), [(2, 3, 8, 9), (4, 3, 3, 3)]),
     "transposed convolution": (lambda x, w: F.conv_transpose1d(x, w, None, 2, 1, 1, 2), [(2, 4, 5), (4, 3, 3)]),
     "max pool": (lambda x: F.max_pool2d(x, 3, 2, 1), [(2, 2, 7, 6)]),

@@ -22,6 +22,9 @@ FUNCTIONS = {
     "max pool": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
     "average pool": lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
     "upsampling": lambda x: F.interpolate(x, (x.shape[2] * 2, 9), mode="bilinear"),
+    "scatter": lambda x: x.scatter_add(1, (x[:, :2, :, :5] > 0).long()[:, :, : x.shape[0]], x).gather(
+        1, (x > 0).long()
+    ),
     "indexing": lambda x: x[:, :, torch.arange(x.shape[2]) // 2],
 }
 

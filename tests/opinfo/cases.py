@@ -53,7 +53,7 @@ def units():
 
 
 def cases_of(name, dtype, limit=None, seed=0):
-    """A seeded choice of `limit` samples, every other one with strided tensors; or all of them, both ways."""
+    """The first `limit` samples in a seeded order, every other one with strided tensors; or all of them, both ways."""
     if dtype == ERRORS:
         samples = [(sample, sample) for sample in _seeded(seed, _error_samples, operators()[name])]
     else:
@@ -63,7 +63,7 @@ def cases_of(name, dtype, limit=None, seed=0):
         samples = list(zip(*[_seeded(seed + again, make, info, element_type) for again in (0, 1)]))
     chosen = itertools.product(range(len(samples)), [False] if dtype == ERRORS else [False, True])
     if limit is not None:
-        numbers = random.Random(f"{name} {dtype} {seed}").sample(range(len(samples)), min(limit, len(samples)))
+        numbers = random.Random(f"{name} {dtype} {seed}").sample(range(len(samples)), len(samples))[:limit]
         chosen = zip(numbers, itertools.cycle([False] if dtype == ERRORS else [False, True]))
     for number, strided in chosen:
         yield _case(f"sample {number}{', strided' * strided}", *samples[number], strided)
@@ -128,7 +128,7 @@ def _case(label, sample, resample, strided):
     function, referee, *arguments = sample
     leaves, structure = pytree.tree_flatten(arguments, is_leaf=lambda leaf: isinstance(leaf, torch.Size))
     new_leaves = pytree.tree_leaves(list(resample[2:]), is_leaf=lambda leaf: isinstance(leaf, torch.Size))
-    if list(map(_outline, leaves)) != list(map(_outline, new_leaves)):
+    if list(map(_layout, leaves)) != list(map(_layout, new_leaves)):
         new_leaves = leaves
     first, second = ([x.detach() for x in found if isinstance(x, torch.Tensor)] for found in (leaves, new_leaves))
     if strided:
@@ -141,6 +141,10 @@ def _case(label, sample, resample, strided):
 
 def _outline(leaf):
     return f"{leaf.dtype}{list(leaf.shape)}".removeprefix("torch.") if isinstance(leaf, torch.Tensor) else repr(leaf)
+
+
+def _layout(leaf):
+    return _outline(leaf), isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and leaf.stride()
 
 
 def _with_gaps(tensor):

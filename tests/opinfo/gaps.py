@@ -1,8 +1,13 @@
 """Known gaps, as data. They filter the comparisons, and the coverage page is generated from them."""
 
+import json
 import re
+from pathlib import Path
 
 from opinfo.cases import operators
+
+# Written by coverage_page.py: what the last sweep ran, and what it left to PyTorch.
+MEASURED = Path(__file__).with_name("measured.json")
 
 # Where eager itself has no one answer, the comparison asks for less. Each entry is a pattern for names, and why.
 ALLOWANCES = {
@@ -34,6 +39,15 @@ ALLOWANCES = {
         (r".*softshrink", "Eager's vector code gives a positive zero, and its scalar code keeps the input's sign."),
     ],
 }
+
+
+# Disagreements that stand, and what differs. The sweep still reports them.
+FAULTS = {}
+
+
+def is_known(name, dtype):
+    """Whether some sample of this operator or module, in this type, is known to leave work to PyTorch."""
+    return dtype in json.loads(MEASURED.read_text())["gaps"].get(name, {}).get("types", ())
 
 
 def reason(allowance, name):

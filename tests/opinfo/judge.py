@@ -3,7 +3,7 @@
 import math
 import random
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
@@ -12,20 +12,10 @@ from lowering.reference import Reference, Untraceable, copies_of
 from opinfo import gaps
 from opinfo.agreement import Disagreement, assert_agrees, outcome_of
 from opinfo.cases import ERRORS, GRADIENTS, cases_of, with_gradients
+from opinfo.journal import NO_PROGRAM, Verdict
 
 SPECIAL_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -0.0]
 SPECIAL_INTEGERS = [0, -1, 1, 100, -100]
-NO_PROGRAM = "(no program)"
-
-
-@dataclass
-class Verdict:
-    name: str
-    dtype: str
-    samples: int = 0
-    native: int = 0  # samples on which a program of ours ran, with nothing left to PyTorch
-    left: list = field(default_factory=list)  # what PyTorch ran for the others
-    failures: list = field(default_factory=list)
 
 
 def judge(name, dtype, *, limit=None, seed=0, evaluator=False, dynamic=False):

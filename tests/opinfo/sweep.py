@@ -9,8 +9,6 @@ one verdict.
 """
 
 import argparse
-import dataclasses
-import json
 import os
 import re
 import signal
@@ -26,7 +24,8 @@ import torch
 
 from lampwork.frontend import building
 from opinfo import cases
-from opinfo.judge import Verdict, judge
+from opinfo.journal import Verdict, read_journal, record
+from opinfo.judge import judge
 
 SECONDS_FOR_A_SAMPLE = 60
 
@@ -43,16 +42,6 @@ def parse_arguments(arguments):
     parser.add_argument("--evaluator", action="store_true", help="run the IR with NumPy instead of compiling it")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
     return parser.parse_args(arguments)
-
-
-def read_journal(path):
-    verdicts = [Verdict(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
-    return {(verdict.name, verdict.dtype): verdict for verdict in verdicts}
-
-
-def record(path, verdict):
-    with path.open("a") as journal:
-        journal.write(json.dumps(dataclasses.asdict(verdict)) + "\n")
 
 
 def work(units, options, deadline):
@@ -97,7 +86,7 @@ def summarise(verdicts):
         group = [verdict for verdict in verdicts if verdict.dtype == dtype]
         print(
             f"{dtype}: {len(group)} operators and modules, {sum(verdict.samples for verdict in group)} samples, "
-            f"{sum(0 < verdict.samples == verdict.native for verdict in group)} with nothing left to PyTorch, "
+            f"{sum(verdict.is_native for verdict in group)} with nothing left to PyTorch, "
             f"{sum(bool(verdict.failures) for verdict in group)} failed"
         )
 

@@ -48,7 +48,18 @@ def test_a_call_that_does_not_goes_before_it():
 
 def test_random_calls_keep_their_order():
     reference = cut(lambda x: torch.bernoulli(x * 0.5) + torch.rand_like(x) + torch.randn_like(x), torch.rand(40))
-    assert outline(reference) == "block bernoulli rand_like randn_like block"
+    assert outline(reference) == "block bernoulli [empty_strided] rand_like [empty_strided] randn_like block"
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("x", [torch.rand(5, 40), torch.rand(40, 5).t()], ids=["dense", "transposed"])
+def test_dropout_draws_eagers_mask_without_cutting_the_block(x, symbolic):
+    def network(dropout):
+        return lambda x: dropout(dropout(x.exp()).sin()).contiguous()
+
+    reference = Reference(network(lambda x: aten.native_dropout(x, 0.25, True)[0]), [x], symbolic=symbolic)
+    assert assert_agrees(reference, network(lambda x: torch.dropout(x, 0.25, True)), [x])
+    assert outline(reference) == "[empty] bernoulli [empty] bernoulli block"
 
 
 def test_a_block_gives_only_what_later_steps_use():

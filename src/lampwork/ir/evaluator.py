@@ -203,7 +203,7 @@ def _convolve(op: ir.Convolution, image: Array, weight: Array, shape: tuple[int,
 def _attend(op: ir.Attention, query: Array, key: Array, value: Array, bias: Array = 0) -> Array:
     scores = query @ key.swapaxes(-1, -2) * op.scale
     if op.causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     scores = scores + bias
     top = scores.max(-1, keepdims=True)
     weights = np.exp(scores - top)

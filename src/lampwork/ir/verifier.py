@@ -106,7 +106,8 @@ def _verify_node(node: Node) -> None:
             _verify_contraction(node)
             _expect(len(stride) == len(padding) == len(dilation) == len(shape) - 2, "has settings of the wrong rank")
             _expect(shape[:2] == (image.shape[0], weight.shape[0]), "has the wrong shape")
-            _expect(image.shape[1] == weight.shape[1] * groups and shape[1] % groups == 0, "has the wrong channels")
+            _expect(image.shape[1] == weight.shape[1] * groups, "has the wrong channels")
+            _expect(not isinstance(shape[1], int) or shape[1] % groups == 0, "has filters that no group owns")
         case ir.Attention(), (query, key, value, *bias) if len(bias) < 2:
             _verify_contraction(node)
             keys = key.shape[-2]

@@ -47,10 +47,13 @@ def _weight_gradient(x: Value, grad: Value, sliding: Sliding, groups: int, shape
     """For each filter, the sum over the batch and the places of the gradient times the window."""
     rank, (batch, filters, *places) = sliding.rank, grad.shape
     terms = batch * product(places)
-    windows = sliding.windows((*x.shape[:2], *places)).of(x, 0)
+    windows = sliding.windows((*x.shape[:2], *places)).of(x.widen(), 0)
+    if filters == groups and shape[1] == 1:  # depthwise: each product would be a single row
+        products = windows * grad.widen().spread(windows.shape, range(grad.ndim))
+        return products.sum([0, *range(2, 2 + rank)]).reshape(shape)
     by_channel = windows.permute([1, *range(2 + rank, 2 + 2 * rank), 0, *range(2, 2 + rank)])
     columns = by_channel.reshape((groups, product(shape[1:]), terms))
-    rows = grad.transpose(0, 1).reshape((groups, filters // groups, terms))
+    rows = grad.widen().transpose(0, 1).reshape((groups, filters // groups, terms))
     return matmul(rows, columns.transpose()).reshape(shape)
 
 

@@ -13,8 +13,8 @@ from lampwork.lowering.registry import Call, lowers
 from lampwork.lowering.value import Number, Operand, Value, arange, constant, expect, iota, where
 
 
-@lowers("clone _to_copy")
-def convert(call: Call, x: Value) -> Value:
+@lowers("clone _to_copy prims::convert_element_type")
+def convert(call: Call, x: Value, dtype: object = None) -> Value:
     return x.to(call.dtype)
 
 
@@ -59,10 +59,11 @@ def count(call: Call, start: Number, end: Number, step: Number = 1) -> Value:
 def _evenly_spaced(call: Call, start: Operand, end: Operand, steps: int, dtype: DType) -> Value:
     """Each half is measured from its own end, as in eager."""
     expect(call.dtype.is_float and not call.dtype.is_half and isinstance(steps, int), "eager rounds as it goes")
-    first, last = (promoted(bound, call.dtype).expand(()).to(dtype) for bound in (start, end))
     if steps < 2:
-        return first.expand(call.shape)
-    step, place = (last - first) / (steps - 1), arange(steps)
+        return promoted(start, dtype).expand(()).expand(call.shape)
+    first, last = (promoted(bound, call.dtype).expand(()) for bound in (start, end))
+    step, place = (last - first).to(dtype) / (steps - 1), arange(steps)
+    first, last = first.to(dtype), last.to(dtype)
     return where(place < steps // 2, fma(step, place.to(dtype), first), fma(step, (place - steps + 1).to(dtype), last))
 
 

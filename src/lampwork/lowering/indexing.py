@@ -11,7 +11,7 @@ from lampwork.ir.index import Index, never_negative
 from lampwork.lowering.maths import clamp
 from lampwork.lowering.promotion import promoted
 from lampwork.lowering.registry import Call, lowers
-from lampwork.lowering.value import Number, Value, broadcast_shapes, constant, expect, make, where
+from lampwork.lowering.value import Number, Value, broadcast_shapes, constant, expect, iota, make, where
 
 
 def checked(call: Call, positions: Value, size: Index, *, from_the_end: bool = False) -> Value:
@@ -26,6 +26,8 @@ def gather(x: Value, shape: Shape, places: Sequence[Index | Value]) -> Value:
     """`x[places]`, where each place is a formula over the axes of `shape`, or positions that broadcast to it."""
     positions = [place.expand(shape) for place in places if isinstance(place, Value)]
     subscripts = tuple(None if isinstance(place, Value) else place for place in places)
+    if not positions:
+        return x.view(shape, [subscript for subscript in subscripts if subscript is not None])
     return make(Gather(subscripts), [x, *positions], shape, x.dtype)
 
 
@@ -33,9 +35,16 @@ def at_least_1d(x: Value) -> Value:
     return x if x.ndim else x.unsqueeze(0)
 
 
-def expect_within(inner: Shape, outer: Shape, but: int | None = None) -> None:
+def corner_of(call: Call, inner: Shape, outer: Shape, but: int | None = None) -> list[Index | Value]:
+    """Each element's own place, in a tensor that must be at least as large. Symbolic sizes may need a check."""
     expect(len(inner) == len(outer), "eager may raise")
-    expect(all(dim == but or never_negative(outer[dim] - size) for dim, size in enumerate(inner)), "eager may raise")
+    places: list[Index | Value] = list(axes_of(inner))
+    for dim, (size, room) in enumerate(zip(inner, outer)):
+        if dim != but and not never_negative(room - size):
+            expect(not isinstance(room - size, int), "eager raises")
+            call.require(iota((), room - size) >= 0)
+            places[dim] = iota(inner, axes_of(inner)[dim])
+    return places
 
 
 @lowers("embedding")
@@ -58,8 +67,7 @@ def gather_along(call: Call, x: Value, dim: int, positions: Value, *, sparse_gra
     dim, x, positions = x.dim(dim), at_least_1d(x), at_least_1d(positions)
     if positions.is_empty:
         return constant(0, x.dtype, call.shape)
-    expect_within(positions.shape, x.shape, but=dim)
-    places: list[Index | Value] = list(axes_of(positions.shape))
+    places = corner_of(call, positions.shape, x.shape, but=dim)
     places[dim] = checked(call, positions, x.shape[dim])
     return gather(x, positions.shape, places).reshape(call.shape)
 

@@ -65,7 +65,7 @@ def _register(rank: int) -> None:
     ) -> tuple[Value, Value | None]:
         sliding = Sliding.of(rank, window, stride or window, padding, dilation)
         # A dilated window can miss a small input altogether, and eager's index is then out of bounds.
-        reaches = [never_negative(size - d) for size, d in zip(x.shape[-rank:], sliding.dilation)]
+        reaches = [d == 1 or never_negative(size - d) for size, d in zip(x.shape[-rank:], sliding.dilation)]
         expect(all(reaches) or 1 not in call.wanted, "a window that may hold only padding")
         return _largest(x, sliding.windows(call.shape), 1 in call.wanted)
 

@@ -228,6 +228,7 @@ def _running(combiner: Combiner) -> Rule:
         dim, x = x.dim(dim), promoted(x, call.dtype)
         if not x.ndim:
             return x
+        x = x + 0 if combiner == "add" else x  # a sum starts from positive zero
         # Eager keeps a running float32 in double precision.
         return x.to(DType.float64 if call.dtype is DType.float32 else x.dtype).scan(combiner, dim).to(x.dtype)
 

@@ -26,6 +26,7 @@ AnyRule = TypeVar("AnyRule", bound=Rule)
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in DType}
 
 # Keyed by name, "add" for every overload or "add.Tensor" for one, so an operator that this PyTorch lacks is harmless.
+# Outside ATen the name has its namespace: "prims::convert_element_type".
 RULES: dict[str, Rule] = {}
 VIEW_RULES: set[Rule] = set()
 
@@ -103,7 +104,7 @@ class Lowering:
 @cache
 def lowering_of(operator: Any) -> Lowering | None:
     schema = getattr(operator, "_schema", None)
-    if schema is None or schema.is_mutable or not schema.name.startswith("aten::"):
+    if schema is None or schema.is_mutable:
         return None
     name = schema.name.removeprefix("aten::")
     rule = RULES.get(f"{name}.{schema.overload_name or 'default'}") or RULES.get(name)

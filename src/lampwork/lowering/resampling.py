@@ -74,13 +74,16 @@ def _register_nearest(name: str, centred: bool) -> None:
     @lowers(" ".join(f"{name}{rank}d.default" for rank in (1, 2, 3)))
     def nearest(call: Call, x: Value, size: Shape, *factors: float | None) -> Value:
         expect((x.dtype.is_float or x.dtype is DType.uint8) and not x.is_empty, "eager may raise")
+        axes = axes_of(call.shape)
+        places: list[Index | Value] = [*axes[:2]]
         for dim, factor in enumerate(factors, 2):
             if times := _whole_factor(x.shape[dim], call.shape[dim], factor):
-                shape = replaced(x.shape, dim, call.shape[dim])
-                x = x.view(shape, replaced(axes_of(shape), dim, axes_of(shape)[dim] // times))
+                places.append(axes[dim] // times)
             else:
-                x = _read(x, dim, _nearest(x.shape[dim], call.shape[dim], factor, centred, x.dtype))
-        return x
+                places.append(
+                    _nearest(x.shape[dim], call.shape[dim], factor, centred, x.dtype).spread(call.shape, [dim])
+                )
+        return gather(x, call.shape, places)
 
     @lowers(" ".join(f"{name}{rank}d_backward.default" for rank in (1, 2, 3)))
     def nearest_backward(call: Call, grad: Value, size: Shape, original: Shape, *factors: float | None) -> Value:

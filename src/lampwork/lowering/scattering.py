@@ -9,7 +9,7 @@ from lampwork.ir.graph import Scatter, axes_of
 from lampwork.ir.index import Index, product
 from lampwork.ir.scalar_ops import Combiner, identity_of
 from lampwork.lowering.elementwise import div
-from lampwork.lowering.indexing import advanced_places, at_least_1d, checked, expect_within, gather, in_bounds
+from lampwork.lowering.indexing import advanced_places, at_least_1d, checked, corner_of, gather, in_bounds
 from lampwork.lowering.maths import maximum
 from lampwork.lowering.promotion import promoted
 from lampwork.lowering.registry import Call, lowers
@@ -55,14 +55,14 @@ def _reduced(call: Call, base: Value, updates: Value, places: Places, how: str, 
 def _along(call: Call, x: Value, dim: int, positions: Value, source: Operand) -> tuple[Value, Value, Places]:
     """The operands of a scatter that has a position for each element."""
     dim, x, positions = x.dim(dim), at_least_1d(x), at_least_1d(positions)
-    expect_within(positions.shape, x.shape, but=dim)
-    axes = axes_of(positions.shape)
+    places = corner_of(call, positions.shape, x.shape, but=dim)
+    places[dim] = checked(call, positions, x.shape[dim])
     if isinstance(source, Value):
-        expect_within(positions.shape, at_least_1d(source).shape)
-        updates = at_least_1d(source).view(positions.shape, axes)
+        source = at_least_1d(source)
+        updates = gather(source, positions.shape, corner_of(call, positions.shape, source.shape))
     else:
         updates = constant(source, x.dtype, positions.shape)
-    return x, updates, [*axes[:dim], checked(call, positions, x.shape[dim]), *axes[dim + 1 :]]
+    return x, updates, places
 
 
 @lowers("scatter")

@@ -148,6 +148,8 @@ class Value:
         return self.reduce("minimum", range(self.ndim))
 
     def scan(self, combiner: Combiner, dim: int) -> Value:
+        if self.shape[dim] == 1:
+            return self
         return make(ir.Scan(combiner_for(combiner, self.dtype), dim), [self], self.shape, self.dtype)
 
     # Arithmetic

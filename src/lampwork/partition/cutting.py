@@ -23,6 +23,7 @@ from lampwork.lowering import Call, Lowering, Unsupported, Value, lowering_of
 from lampwork.lowering.value import expect
 from lampwork.normal_form import TensorSpec
 from lampwork.partition.drafts import Draft, stand_in
+from lampwork.partition.draws import separate_draws
 from lampwork.partition.layouts import is_readable, is_writable, storage_copies_read_directly
 from lampwork.partition.numbers import TAKE_NUMBERS_AS_TENSORS, is_number, number_of
 from lampwork.partition.steps import Block, Partition, TorchCall
@@ -31,7 +32,7 @@ _COPY_INTO = torch.ops.aten.copy_.default
 
 
 def partition(graph: fx.Graph) -> Partition:
-    """Uses of a final `copy_` are redirected to its placeholder; the graph is otherwise left as it is."""
+    """Rewrites the graph in two ways: uses of a final `copy_` go to its placeholder, and draws are separated."""
     return _Cutter(graph).run()
 
 
@@ -49,8 +50,9 @@ class _FloatingView:
 
 class _Cutter:
     def __init__(self, graph: fx.Graph) -> None:
+        self.known = frozenset(symbols(i for node in graph.find_nodes(op="placeholder") for i in _indices(node)))
+        self.blanks = separate_draws(graph, self.known)
         self.nodes: list[fx.Node] = list(graph.nodes)
-        self.known = frozenset(symbols(i for node in self.nodes if node.op == "placeholder" for i in _indices(node)))
         self.copied_storages = storage_copies_read_directly(self.nodes)
         self.steps: list[Draft | TorchCall] = []
         self.open = Draft()
@@ -95,6 +97,7 @@ class _Cutter:
             return
         if is_number(node, self.numbers, self.known):
             self.numbers.add(node)
+        if node in self.numbers or node in self.blanks:
             self.steps.append(TorchCall(node, computes=False))
             return
         try:

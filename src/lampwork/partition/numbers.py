@@ -24,7 +24,9 @@ _ARITHMETIC: dict[Any, Callable[..., Value]] = {
 }
 _aten = torch.ops.aten
 # These take their type from their result's spec, so to them a number and a tensor without dimensions are alike.
-TAKE_NUMBERS_AS_TENSORS = {_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor}
+TAKE_NUMBERS_AS_TENSORS = {
+    form for op in (_aten.add, _aten.sub, _aten.mul, _aten.div) for form in (op.Tensor, op.Scalar)
+}
 
 
 def is_number(node: fx.Node, numbers: Container[fx.Node], known: frozenset[Symbol]) -> bool:

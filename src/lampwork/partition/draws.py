@@ -1,0 +1,102 @@
+"""Separates PyTorch's drawing of random numbers from the tensors around it.
+
+A seed must give eager's numbers, so every draw is PyTorch's. But most take a tensor only for its shape. Given a blank
+one instead, they don't wait for the open block, and a network with dropout stays in one piece.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from lampwork.ir.graph import Shape
+from lampwork.ir.index import Symbol, dense_strides, estimate
+from lampwork.partition.layouts import is_writable
+
+_aten = torch.ops.aten
+_IGNORE_VALUES = {
+    _aten.bernoulli.p,
+    _aten.rand_like.default,
+    _aten.randn_like.default,
+    _aten.normal_functional.default,
+    _aten.uniform.default,
+    _aten.exponential.default,
+}
+
+
+def separate_draws(graph: fx.Graph, known: frozenset[Symbol]) -> set[fx.Node]:
+    """Rewrites the graph, and returns the blank tensors that it added. PyTorch is to allocate those."""
+    blanks = set()
+    for node in list(graph.nodes):
+        if node.target not in _IGNORE_VALUES and node.target is not _aten.native_dropout.default:
+            continue
+        source = node.all_input_nodes[0]
+        if not is_writable(source.meta.get("spec"), known):
+            continue
+        with graph.inserting_before(node):
+            if node.target in _IGNORE_VALUES:
+                blanks.add(blank := _blank(node, source))
+                node.update_arg(0, blank)
+            elif _is_plain_dropout(node):
+                blanks.add(_expand_dropout(node, source))
+    return blanks
+
+
+def _call(near: fx.Node, spec: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    node = near.graph.call_function(target, args, kwargs)
+    node.meta.update(spec=spec, origin=near.meta.get("origin"))
+    return node
+
+
+def _asked(near: fx.Node, query: Any, tensor: fx.Node, answers: Shape) -> list[Any]:
+    """Sizes or strides as arguments: a symbolic one must be a node."""
+    return [at if isinstance(at, int) else _call(near, at, query, tensor, dim) for dim, at in enumerate(answers)]
+
+
+def _blank(near: fx.Node, like: fx.Node) -> fx.Node:
+    spec = like.meta["spec"]
+    layout = _asked(near, _aten.sym_size.int, like, spec.shape), _asked(near, _aten.sym_stride.int, like, spec.strides)
+    return _call(near, spec, _aten.empty_strided.default, *layout, dtype=spec.dtype, device=spec.device)
+
+
+def _is_plain_dropout(node: fx.Node) -> bool:
+    if len(node.args) != 3 or any(user.target is not operator.getitem for user in node.users):
+        return False
+    _, chance, training = node.args
+    spec = node.all_input_nodes[0].meta["spec"]
+    drops = isinstance(chance, float) and 0 < chance < 1 and training in (True, None)
+    return drops and spec.dtype.is_floating_point and 0 not in spec.shape
+
+
+def _expand_dropout(node: fx.Node, source: fx.Node) -> fx.Node:
+    """As `F.dropout` does it on a CPU: the mask is scaled first. Returns the blank that the mask is drawn like."""
+    chance: Any = node.args[1]
+    result, kept = node.meta["spec"]
+    # Eager fills the mask in the order of the input's memory.
+    order = sorted(range(len(kept.shape)), key=lambda dim: -estimate(source.meta["spec"].strides[dim]))
+    sizes, shape = _asked(node, _aten.sym_size.int, source, kept.shape), tuple(kept.shape[dim] for dim in order)
+    dense = replace(kept, shape=shape, strides=dense_strides(shape))
+    blank = _call(
+        node, dense, _aten.empty.memory_format, [sizes[dim] for dim in order], dtype=torch.bool, device=kept.device
+    )
+    mask = _call(node, dense, _aten.bernoulli.p, blank, 1 - chance)
+    if order != sorted(order):
+        back = [order.index(dim) for dim in range(len(order))]
+        turned = replace(kept, strides=tuple(dense.strides[dim] for dim in back))
+        mask = _call(node, turned, _aten.permute.default, mask, back)
+    noise = _call(node, result, _aten._to_copy.default, mask, dtype=result.dtype)
+    noise = _call(node, result, _aten.div.Scalar, noise, 1 - chance)
+    results = [
+        _call(node, result, _aten.mul.Tensor, source, noise),
+        mask if kept == mask.meta["spec"] else _call(node, kept, _aten.clone.default, mask),
+    ]
+    for pick in list(node.users):
+        position: Any = pick.args[1]
+        pick.replace_all_uses_with(results[position])
+        node.graph.erase_node(pick)
+    node.graph.erase_node(node)
+    return blank
