@@ -14,7 +14,7 @@ import warnings
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import lampwork
 
@@ -36,6 +36,13 @@ def outcome(function, arguments, change):
         return type(error).__name__
 
 
+def strides(result):
+    tensors = [
+        t for t in tree_leaves(result) if isinstance(t, torch.Tensor) and t.layout is torch.strided and t.numel()
+    ]
+    return [[stride for size, stride in zip(t.shape, t.stride()) if size > 1] for t in tensors]
+
+
 def judge(function, sample):
     """Whether the sample was proved. Raises if a call differs from eager's."""
     fast = lampwork.compile(function, backend=lambda graph, inputs: graph.forward, dynamic=False)
@@ -46,6 +53,7 @@ def judge(function, sample):
             assert got == expected, f"{got!r:.100}, where eager gives {expected!r:.100}"
         else:
             torch.testing.assert_close(got, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+            assert strides(got) == strides(expected), f"strides {strides(got)}, where eager gives {strides(expected)}"
         if not lampwork.versions(fast) or fast._dispatcher._handed_over:
             return False
     return True
@@ -67,7 +75,9 @@ def main():
         # Random operators are wrapped in a function that sets the seed, which no graph can hold.
         wrapped = getattr(op.op, "__code__", None) and "wrapper_set_seed" in op.op.__code__.co_names
         for function in filter(None, [seedless(op.op) if wrapped else op.op, None if wrapped else op.inplace_variant]):
-            for sample in itertools.islice(op.sample_inputs("cpu", dtype), options.samples):
+            for position, sample in enumerate(itertools.islice(op.sample_inputs("cpu", dtype), options.samples)):
+                if position % 2 and isinstance(sample.input, torch.Tensor) and sample.input.layout is torch.strided:
+                    sample.input = sample.input.mT.contiguous().mT if sample.input.dim() > 1 else sample.input
                 try:
                     counts["proved" if judge(function, sample) else "unproved"] += 1
                 except Exception as error:

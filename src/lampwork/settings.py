@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,10 +16,19 @@ MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
+class Budget:
+    """How much the forward pass may save for the backward pass. Exactly one field is set."""
+
+    share: float | None = None  # of what the fastest cut saves
+    size: int | None = None  # in bytes
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
 class Settings:
     target: str | None = None  # a CPU level; None is this machine's best
     require_full_compilation: bool = False  # raise if any operator would run in PyTorch
     recompile_limit: int = 8  # versions kept per callable
+    activation_memory_budget: float | str | None = None  # a share from 0 to 1, or a size such as "512MiB"
 
     def __post_init__(self) -> None:
         if self.target is not None:
@@ -30,6 +40,22 @@ class Settings:
             raise SettingsError(f"require_full_compilation must be a bool, not {self.require_full_compilation!r}")
         if type(self.recompile_limit) is not int or self.recompile_limit < 1:
             raise SettingsError(f"recompile_limit must be a positive integer, not {self.recompile_limit!r}")
+        self.parsed_budget()
+
+    def parsed_budget(self) -> Budget | None:
+        """`activation_memory_budget`, or None if it wasn't given."""
+        given = self.activation_memory_budget
+        if given is None:
+            return None
+        if isinstance(given, int | float) and not isinstance(given, bool) and 0 <= given <= 1:
+            return Budget(share=float(given))
+        size = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B", given.upper()) if isinstance(given, str) else None
+        if size is None:
+            raise SettingsError(
+                f'activation_memory_budget must be a share from 0 to 1, or a size such as "512MiB", not {given!r}'
+            )
+        unit = (1024 if size[3] else 1000) ** " KMGT".index(size[2] or " ")
+        return Budget(size=int(float(size[1]) * unit))
 
     def updated(
         self, mode: str | None = None, options: Mapping[str, Any] | None = None, /, **keywords: Any

@@ -110,6 +110,7 @@ PROGRAMS = {
     "operators": lambda x, y: (aten.add.Tensor(x, y), aten.mul(x, 2), 2 - x, 2 / y, x @ y.T, -x, abs(y), len(x)),
     "numbers": lambda x, y: x * math.sqrt(x.size(1)) / np.sqrt(2) + torch.finfo(x.dtype).eps + int(np.prod(y.shape)),
     "pooling": lambda x, y: F.adaptive_avg_pool2d(x.view(1, 2, 3, 4).to(memory_format=torch.channels_last), 1),
+    "pooling in 1-D": lambda x, y: F.max_pool1d(x.view(2, 4, 3).transpose(1, 2), 3, 2, 1),
     "iteration": lambda x, y: sum(a * b for a, b in zip(x, y)),
 }
 

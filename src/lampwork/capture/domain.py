@@ -49,6 +49,7 @@ class TensorDomain(Domain):
         self.recorder = Recorder(self._origin, vm.give_up)
         self.inputs: dict[Source, Input] = {}
         self.open_scopes = 0  # of inference mode, whose exit puts back the dispatch keys that it found on entry
+        self.reads_autocast = False
         self.padded_twins: dict[int, tuple[Any, Any, Any]] = {}
         self._module_paths: dict[int, str] = {}
 

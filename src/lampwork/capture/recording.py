@@ -12,7 +12,7 @@ import torch
 
 from lampwork.capture import tensor_guards
 from lampwork.capture.domain import TensorInterpreter, as_written
-from lampwork.capture.interpreter.guards import Guards
+from lampwork.capture.interpreter.guards import Condition, Guards
 from lampwork.capture.interpreter.machine import Unproved
 from lampwork.capture.interpreter.models import Model
 from lampwork.capture.interpreter.replay import CannotRebuild, Replay
@@ -103,6 +103,7 @@ class Capture:
         inputs = [domain.inputs[source] for source in guards.leaves]
         self.inputs = [known.tensor for known in inputs]
         modes, tensors = self._modes, tensor_guards.TensorGuard(self.inputs)
+        conditions = modes.conditions(reads_autocast=domain.reads_autocast)
 
         def explain(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
             found = modes.explain() or guards.explain(function, args, kwargs)
@@ -113,7 +114,7 @@ class Capture:
         written = frozenset(position for position, known in enumerate(inputs) if known.value.writes)
         return Recording(
             graph=recorder.trace.to_graph([known.value for known in inputs], outputs),
-            check=guards.compile(tensor_guards.conditions(modes, tensors)),
+            check=guards.compile([*conditions, Condition(tensors.holds, takes_leaves=True)]),
             explain=explain,
             replay=replay,
             replay_lines=replay.lines(guards.kept),

@@ -1,4 +1,4 @@
-"""The guards on tensors and on PyTorch's modes. They are PyTorch's own, in C++, and don't import Dynamo."""
+"""The guards on tensors and on PyTorch's modes. The first are PyTorch's own, in C++, and don't import Dynamo."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from lampwork.capture.interpreter.guards import Condition
 
 _native: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 def is_intercepted() -> bool:
@@ -22,14 +23,16 @@ def has_function_mode() -> bool:
     return bool(torch._C._is_torch_function_mode_enabled())
 
 
+def _autocast_state() -> tuple[Any, ...]:
+    return tuple((torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES)
+
+
 def _modes() -> dict[str, Any]:
-    autocast = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
     return {
         "torch.is_inference_mode_enabled()": torch.is_inference_mode_enabled(),
         "torch.is_grad_enabled()": torch.is_grad_enabled(),
-        "autocast": autocast or "off",
+        "autocast": {device: dtype for device, (is_on, dtype) in zip(_DEVICES, _autocast_state()) if is_on} or "off",
         "torch.get_default_dtype()": torch.get_default_dtype(),
-        "torch.get_num_threads()": torch.get_num_threads(),
     }
 
 
@@ -48,17 +51,26 @@ def _facts(tensor: Any) -> dict[str, Any]:
 
 
 class ModeGuard:
-    """Made before the call."""
+    """Made before the call. Whether autocast and inference mode are on is left to the `TensorGuard`."""
 
     def __init__(self) -> None:
-        self._guard, self._modes = _native.GlobalStateGuard(), _modes()
-        self.holds = self._guard.check
+        self._modes, self._autocast = _modes(), _autocast_state()
+
+    def conditions(self, *, reads_autocast: bool) -> list[Condition]:
+        found = [
+            Condition(torch._C._is_torch_function_mode_enabled, expected=False),
+            Condition(torch.is_grad_enabled, expected=self._modes["torch.is_grad_enabled()"]),
+            Condition(torch.get_default_dtype, expected=self._modes["torch.get_default_dtype()"]),
+        ]
+        if reads_autocast or torch._C._is_any_autocast_enabled():
+            found.append(Condition(lambda: _autocast_state() == self._autocast))
+        return found
 
     def explain(self) -> str | None:
         for (name, old), new in zip(self._modes.items(), _modes().values()):
             if old != new:
                 return f"{name} was {old}, is now {new}"
-        return None if self.holds() else f"PyTorch's setting {self._guard.reason().strip()} changed"
+        return None
 
 
 class TensorGuard:
@@ -79,11 +91,3 @@ class TensorGuard:
                 if old != new:
                     return f"{subject.format(name)} was {old}, is now {new}"
         return None if self.holds(*tensors) else "a tensor is of another kind"
-
-
-def conditions(modes: ModeGuard, tensors: TensorGuard) -> list[Condition]:
-    return [
-        Condition(torch._C._is_torch_function_mode_enabled, expected=False),
-        Condition(modes.holds),
-        Condition(tensors.holds, takes_leaves=True),
-    ]

@@ -133,6 +133,13 @@ def _pad_packed(vm: VM, function: Any, data: Any, batch_sizes: Any, /, *args: An
     return padded, lengths
 
 
+@model(torch.max_pool1d, table=MODELS)
+def _max_pool_1d(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Under a dispatch mode it goes through the 2-D operator, which lays its result out differently."""
+    result = _tensor_function(vm, function, *args, **kwargs)
+    return result.contiguous() if result.is_cpu and not result.requires_grad else result
+
+
 @model(_TENSOR.requires_grad_, table=MODELS)
 def _set_requires_grad(vm: VM, method: Any, tensor: Any, /, requires_grad: Any = True) -> Any:
     return tensor if tensor.requires_grad is requires_grad else vm.opaque(method, tensor, requires_grad)
@@ -150,12 +157,15 @@ def _has_torch_function(vm: VM, function: Any, /, *args: Any) -> Any:
 # Modes. The guards fix them on entry, the call may change them, and it must leave them as it found them.
 
 _MODE_FUNCTIONS = """
-    is_grad_enabled _set_grad_enabled is_inference_mode_enabled is_autocast_enabled set_autocast_enabled
-    get_autocast_dtype set_autocast_dtype is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype
-    _is_any_autocast_enabled _is_autocast_available is_autocast_cache_enabled set_autocast_cache_enabled
-    autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache get_default_dtype _get_tracing_state
-    _is_tracing _are_functorch_transforms_active _is_torch_function_mode_enabled _log_api_usage_once"""
+    is_grad_enabled _set_grad_enabled is_inference_mode_enabled get_default_dtype _get_tracing_state _is_tracing
+    _are_functorch_transforms_active _is_torch_function_mode_enabled _log_api_usage_once"""
 model(*members(_C, _MODE_FUNCTIONS), *ATOM_TYPES, table=MODELS)(library_models.pure)
+
+
+@model(*(f for name, f in vars(_C).items() if "autocast" in name and type(f) is type(len)), table=MODELS)
+def _autocast(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    vm.domain.reads_autocast = True
+    return library_models.pure(vm, function, *args, **kwargs)
 
 
 @model(*members(type(torch.FloatTensor), "__instancecheck__"), table=MODELS)

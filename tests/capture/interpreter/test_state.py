@@ -5,6 +5,7 @@ import contextvars
 import copy
 import functools
 import gc
+import itertools
 import os
 import random
 import threading
@@ -51,7 +52,7 @@ def follows(function, *changes):
         seen.append(repr(function()))
         assert [repr(fast()), repr(fast())] == [seen[-1]] * 2
         assert fast.hits > hits, fast.unproved
-    assert all(before != after for before, after in zip(seen, seen[1:])), "a change made no difference"
+    assert all(before != after for before, after in itertools.pairwise(seen)), "a change made no difference"
 
 
 def assign(owner, name, value):

@@ -20,9 +20,9 @@ _NAMESPACES = (s.NAMESPACE, s.HIDDEN_NAMESPACE)
 class Condition(NamedTuple):
     """A guard of the domain's own."""
 
-    test: Callable[..., bool]
+    test: Callable[..., Any]
     takes_leaves: bool = False
-    expected: bool = True
+    expected: object = True
 
 
 class Constants:
@@ -76,7 +76,7 @@ class Guards:
             lines.append(f"if len({{{addresses}}}) != {len(self._distinct)}: return")
         first: list[str] = []
         for test, takes_leaves, expected in conditions:
-            line = f"if {'not ' * expected}{name(test)}({'*L' * takes_leaves}): return"
+            line = f"if {name(test)}({'*L' * takes_leaves}) is not {name(expected)}: return"
             (lines if takes_leaves else first).append(line)
         text = [f"def {function}(v0, L, K):\n {body}\n return True" for body, function in self._functions.items()]
         text += ["def check(function, args, kwargs):", " L = []; K = []", " try:"]
