@@ -114,6 +114,17 @@ def test_long_sums_keep_their_accuracy(route):
 
 
 @both_routes
+def test_a_constant_row_normalises_to_zero(route):
+    rows = T([0.1, 1234.1, -7e-5]).unsqueeze(1).repeat(1, 1000)
+    assert_lowered(route, lambda x: (F.layer_norm(x, (1000,), eps=1e-12), x.std(1) == 0), (rows,))
+
+
+@both_routes
+def test_a_deviation_fits_where_its_square_does_not(route):
+    assert_lowered(route, lambda x: x.std(1).log(), (T([[1e30, -1e30, 0], [1e-30, -1e-30, 0]]),))
+
+
+@both_routes
 def test_output_strides_follow_eager(route):
     assert_lowered(route, lambda m, s: m.copysign(s), (torch.ones(7, 3).t(), -torch.ones(3, 7)))
 

@@ -78,6 +78,7 @@ elementwise("sinc")(lambda x: where(x.eq(0), 1, (x * math.pi).map("sin") / (x * 
 elementwise("xlogy", 2)(lambda x, y: where(x.eq(0) & ~y.isnan(), 0, x * log(y)))
 elementwise("special_xlog1py", 2)(lambda x, y: where(x.eq(0) & ~y.isnan(), 0, x * log1p(y)))
 elementwise("special_entr")(lambda x: where(x < 0, -INF, where(x.eq(0), 0, -x * log(x))))
+elementwise("logaddexp", 2)(maths.logaddexp)
 elementwise("lerp.Tensor", 3)(maths.lerp)
 elementwise("lerp.Scalar", 2)(lambda start, end, weight: maths.lerp(start, end, constant(weight, start.dtype)))
 elementwise("addcdiv", 3)(lambda x, top, bottom, *, value=1: x + top * value / bottom)
@@ -302,11 +303,6 @@ def logit(x: Value, eps: float | None) -> Value:
     if eps is not None and eps >= 0:
         x = where(x < eps, eps, minimum(x, 1 - x.full(eps)))
     return log(x / (1 - x))
-
-
-@elementwise("logaddexp", 2)
-def logaddexp(x: Value, y: Value) -> Value:
-    return where(isinf(x) & x.eq(y), x, maximum(x, y) + log1p(exp(-abs(x - y))))
 
 
 @elementwise("logaddexp2", 2)

@@ -165,6 +165,7 @@ def batch_norm_backward(
     needed: Sequence[bool],
 ) -> list[Value]:
     expect_parameters(x, weight)
+    expect(not x.is_empty, "eager may raise")
     if not training:
         mean, inverse = running_mean, None if running_var is None else 1 / sqrt(running_var.widen() + eps)
     if mean is None or inverse is None:

@@ -69,6 +69,10 @@ def isinf(x: Value) -> Value:
     return abs(x).eq(INF)
 
 
+def logaddexp(x: Value, y: Value) -> Value:
+    return where(isinf(x) & x.eq(y), x, maximum(x, y) + log1p(exp(-abs(x - y))))
+
+
 def power(x: Value, exponent: float) -> Value:
     """With the shortcuts that eager takes, which differ from `pow` at negative zero and infinity."""
     if exponent in (0, 1):

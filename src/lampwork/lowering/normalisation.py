@@ -44,7 +44,9 @@ def log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
 def expect_parameters(x: Value, *parameters: Value | None) -> None:
     """Parameters have the input's type, or are all float32 beside a half type."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
-    expect(x.dtype.is_float and not x.is_empty, "eager raises, or has statistics of nothing")
+    expect(
+        x.dtype.is_float and x.shape[-1:] != (0,) and 0 not in x.shape[1:], "eager raises, or has statistics of nothing"
+    )
     expect(dtypes <= {x.dtype} or dtypes == {x.dtype.computed_as}, "eager raises")
 
 
@@ -114,6 +116,7 @@ def inference_batch_norm(
 
 def _training_batch_norm(x: Value, weight: Value | None, bias: Value | None, eps: float) -> list[Value]:
     """The result, the mean, the inverse deviation, and the sum of squared deviations."""
+    expect(not x.is_empty, "eager raises")
     dims = [0, *range(2, x.ndim)]
     mean, centred, squares = deviations(x.widen(), dims)
     spread = squares / x.count(dims) + eps

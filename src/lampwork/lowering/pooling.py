@@ -56,7 +56,7 @@ def _adaptive_areas(space: Shape, places: Shape) -> Value:
 
 def _register(rank: int) -> None:
     def averaging(x: Value, window: Sizes, stride: Sizes, padding: Sizes) -> Sliding:
-        expect(x.dtype.is_float and not x.is_empty and not (rank == 3 and x.dtype.is_half), "eager may raise")
+        expect(x.dtype.is_float and 0 not in x.shape[1:] and not (rank == 3 and x.dtype.is_half), "eager may raise")
         return Sliding.of(rank, window, stride or window, padding, 1)
 
     @lowers(f"max_pool{rank}d_with_indices")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from lampwork.ir import index
@@ -14,7 +14,7 @@ from lampwork.lowering import maths
 from lampwork.lowering.maths import INF, exp, isinf, log, sqrt
 from lampwork.lowering.promotion import promoted
 from lampwork.lowering.registry import Call, Rule, lowers
-from lampwork.lowering.value import Value, constant, expect, iota, where
+from lampwork.lowering.value import Unsupported, Value, constant, expect, iota, padded, replaced, where
 
 Dims: TypeAlias = "int | Sequence[int] | None"
 
@@ -128,40 +128,38 @@ def aminmax(call: Call, x: Value, *, dim: int | None = None, keepdim: bool = Fal
 
 
 def deviations(x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the differences from it, and the sum of their squares. Two passes, so that nothing cancels."""
-    centre = x.mean(dims)
-    centred = x - centre.spread(x.shape, [dim for dim in range(x.ndim) if dim not in dims])
-    return centre, centred, (centred * centred).sum(dims)
+    """The mean, the differences from it, and the sum of their squares. Two passes, so that nothing cancels.
+
+    The second pass also measures the first's rounding. Without that, a constant row would not centre to exactly zero,
+    as it does in eager, and a small epsilon would blow the difference up.
+    """
+    others = [dim for dim in range(x.ndim) if dim not in dims]
+    rough = x.mean(dims)
+    offsets = x - rough.spread(x.shape, others)
+    drift = offsets.mean(dims)
+    squares = maths.maximum((offsets * offsets).sum(dims) - drift * drift * x.count(dims), 0)
+    return rough + drift, offsets - drift.spread(x.shape, others), squares
 
 
-@lowers("var_mean.correction")
-def var_mean(
-    call: Call, x: Value, dims: Dims, *, correction: float | None = None, keepdim: bool = False
-) -> list[Value]:
-    expect(x.dtype.is_float and not x.is_empty, "eager raises or warns")
-    dims = reduced_dims(x, dims)
-    centre, _, squares = deviations(x.widen(), dims)
-    count = constant(x.count(dims), DType.float64)
-    freedom = maths.maximum(count - (1 if correction is None else correction), 0).to(squares.dtype)
-    return [result.kept(x.shape, dims, keepdim) for result in (squares / freedom, centre)]
+def _register_spread(name: str, of_variance: Callable[[Value], Value]) -> None:
+    @lowers(f"{name}_mean.correction")
+    def with_mean(
+        call: Call, x: Value, dims: Dims, *, correction: float | None = None, keepdim: bool = False
+    ) -> list[Value]:
+        """In double precision, as in eager: a deviation may fit in float32 where its square does not."""
+        expect(x.dtype.is_float and not x.is_empty, "eager raises or warns")
+        dims = reduced_dims(x, dims)
+        centre, _, squares = deviations(x.to(DType.float64), dims)
+        freedom = maths.maximum(constant(x.count(dims), DType.float64) - (1 if correction is None else correction), 0)
+        return [result.to(x.dtype).kept(x.shape, dims, keepdim) for result in (of_variance(squares / freedom), centre)]
+
+    @lowers(f"{name}.correction")
+    def alone(call: Call, x: Value, dims: Dims, *, correction: float | None = None, keepdim: bool = False) -> Value:
+        return with_mean(call, x, dims, correction=correction, keepdim=keepdim)[0]
 
 
-@lowers("std_mean.correction")
-def std_mean(
-    call: Call, x: Value, dims: Dims, *, correction: float | None = None, keepdim: bool = False
-) -> list[Value]:
-    variance, centre = var_mean(call, x, dims, correction=correction, keepdim=keepdim)
-    return [sqrt(variance), centre]
-
-
-@lowers("var.correction")
-def var(call: Call, x: Value, dims: Dims, *, correction: float | None = None, keepdim: bool = False) -> Value:
-    return var_mean(call, x, dims, correction=correction, keepdim=keepdim)[0]
-
-
-@lowers("std.correction")
-def std(call: Call, x: Value, dims: Dims, *, correction: float | None = None, keepdim: bool = False) -> Value:
-    return std_mean(call, x, dims, correction=correction, keepdim=keepdim)[0]
+_register_spread("var", lambda variance: variance)
+_register_spread("std", sqrt)
 
 
 def norm(x: Value, order: float, dims: Sequence[int], keep: bool = False) -> Value:
@@ -220,6 +218,19 @@ def logsumexp(call: Call, x: Value, dims: Dims, keep: bool) -> Value:
     top = x.reduce("maximum", dims)
     top = where(isinf(top), 0, top)
     return (log(exp(x - top.kept(x.shape, dims)).sum(dims)) + top).kept(x.shape, dims, keep)
+
+
+@lowers("logcumsumexp _logcumsumexp")
+def logcumsumexp(call: Call, x: Value, dim: int) -> Value:
+    """By doubling: after each step, an element covers twice as many of those before it."""
+    expect(x.dtype.is_float, "eager raises")
+    dim, total, axes = x.dim(dim), x.to(DType.float64), axes_of(x.shape)
+    length = x.shape[dim] if x.ndim else 1
+    if not isinstance(length, int):
+        raise Unsupported("an unknown number of steps")
+    for step in range(max(length - 1, 0).bit_length()):
+        total = maths.logaddexp(total, padded(total, x.shape, replaced(axes, dim, axes[dim] - (1 << step)), -INF))
+    return total.to(x.dtype)
 
 
 def _running(combiner: Combiner) -> Rule:
