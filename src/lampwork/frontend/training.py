@@ -1,0 +1,77 @@
+"""Builds the program of a version that our own capture made, where the call needs gradients."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lampwork.capture.trace import Graph, Unsupported
+from lampwork.errors import LampworkError
+from lampwork.frontend.building import build_program, report_internal_error
+from lampwork.frontend.request import Request
+from lampwork.frontend.version import Version
+from lampwork.settings import Budget
+
+if TYPE_CHECKING:
+    from lampwork.capture.recording import Recording
+
+Program = Callable[..., Sequence[Any]]
+_aten = torch.ops.aten
+
+
+def compile_recording(
+    request: Request, recording: Recording, inputs: Sequence[torch.Tensor], record: Version
+) -> Program:
+    """Raises `Unsupported` if the call must go to Dynamo, and `CheckFailed` if these inputs aren't its kind."""
+    from lampwork.autodiff.function import TrainingProgram
+
+    def compile_half(graph: Graph, is_backward: bool) -> Program | None:
+        started = time.perf_counter()
+        # Hooks and `.data` can change a saved tensor behind any guard, so a backward program checks its inputs.
+        program = build_program(graph, request.settings, record, check_inputs=is_backward, fullgraph=request.fullgraph)
+        if is_backward:  # which is compiled when it first runs, after the build has been timed
+            record.compile_seconds += time.perf_counter() - started
+        return program
+
+    assert recording.tracked_outputs is not None
+    budget = request.settings.parsed_budget() or Budget(share=1.0)
+    try:
+        program = TrainingProgram(
+            recording.graph, inputs, recording.tracked_outputs, recording.written, budget, compile_half
+        )
+    except (Unsupported, LampworkError):
+        raise
+    except Exception as error:
+        report_internal_error(error, "differentiation", fatal=request.fullgraph)
+        raise Unsupported(f"its differentiation failed with {type(error).__name__}") from error
+    record.saved_bytes = program.saved_bytes
+    return program
+
+
+def hiding_statistics(program: Program, graph: Graph) -> Program:
+    """Eager's batch norm saves its running statistics, and then updates them without telling autograd.
+
+    So must we, or an eager call that awaits its backward pass, such as the first, would see an in-place write.
+    """
+    updated = {
+        write.args[0]
+        for write in graph.graph.find_nodes(op="call_function", target=_aten.copy_.default)
+        if (value := write.all_input_nodes[-1]).target is operator.getitem
+        and value.all_input_nodes[0].target is _aten._native_batch_norm_legit_functional.default
+    }
+    positions = [at for at, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in updated]
+    if not positions:
+        return program
+
+    def run(*inputs: torch.Tensor) -> Sequence[Any]:
+        operands = list(inputs)
+        for position in positions:
+            operands[position] = inputs[position].data
+        originals = {id(operands[position]): inputs[position] for position in positions}
+        return [originals.get(id(output), output) for output in program(*operands)]
+
+    return run
