@@ -17,7 +17,7 @@ from contextlib import closing
 
 import torch
 
-from fuzz.rules import random_program
+from fuzz.generate import random_program
 from fuzz.shrink import shrink
 from fuzz.trial import Worker
 from lampwork.codegen.cpu.target import runnable_targets
@@ -29,6 +29,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--programs", type=int, help="stop after this many")
     parser.add_argument("--shrink", type=int, default=150, metavar="ATTEMPTS", help="for each failure")
+    parser.add_argument("--symbolic", type=float, default=0.2, metavar="SHARE", help="called at several sizes")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -36,7 +37,7 @@ def main():
     with tempfile.TemporaryDirectory() as cache, closing(Worker()) as attempt:
         os.environ["LAMPWORK_CACHE_DIR"] = cache
         for seed in itertools.islice(itertools.count(options.seed), options.programs):
-            program = random_program(random.Random(seed), runnable_targets())
+            program = random_program(random.Random(seed), runnable_targets(), options.symbolic)
             outcome = attempt(program)
             tally["failed" if outcome.fault else "agreed" if outcome.native else "ran no kernel"] += 1
             if outcome.fault:

@@ -99,7 +99,7 @@ class Draft:
         choices = {"f": [self.main_float] * 7 + [self.random.choice(FLOATS)], "i": [self.random.choice(INTEGERS)]}
         return self.random.choice([dtype for kind in kinds for dtype in choices.get(kind, ["bool"])])
 
-    def new_input(self, shape, dtype, finite=False):
+    def new_input(self, shape, dtype, finite=False, scale=1.0):
         shapes = tuple(tuple(size[number] for size in shape) for number in range(len(self.scopes)))
         if max(map(math.prod, shapes)) > 4 * MOST_ELEMENTS:
             raise Unsuitable
@@ -111,6 +111,7 @@ class Draft:
             order=tuple(self.random.sample(range(len(shape)), len(shape))) if self.chance(0.2) else None,
             step=2 if self.chance(0.07) else 1,
             gap=3 if self.chance(0.07) else 0,
+            scale=scale,
         )
         self.inputs.append(spec)
         for number, scope in enumerate(self.scopes):

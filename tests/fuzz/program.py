@@ -27,6 +27,7 @@ class Input:
     order: tuple | None = None  # the dimensions from outermost in memory to innermost
     step: int = 1  # between neighbours along the innermost dimension
     gap: int = 0  # unused elements after each innermost row
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def random_values(spec, count, generator):
     if dtype.is_floating_point:
         values = torch.randn(count, generator=generator, dtype=torch.float64)
         values = (values * 4).round() / 4 if spec.values == "quarters" else values
+        values *= spec.scale
         special = [float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0, 60.0, -60.0]
     else:
         values = torch.randint(-20 if dtype.is_signed else 0, 21, (count,), generator=generator)

@@ -40,11 +40,14 @@ def run_shaken(program, sizes, call):
             result.copy_(torch.where((result == 0) & (torch.rand(result.shape) < 0.5), -result, result))
         elif statement.freedom is not Freedom.NONE:
             operands = {name: shaken(scope[name], 0) for name in statement.operands}
+            if torch.rand(()) < 0.25:  # being nearer the truth than eager is no fault
+                operands = {name: x.double() if x.is_floating_point() else x for name, x in operands.items()}
             if statement.freedom is Freedom.NON_FINITE:
                 other = math.nan if torch.rand(()) < 0.5 else 1.0
                 operands = {name: x.nan_to_num(other, other, other) for name, x in operands.items()}
             with sdpa_kernel(SDPBackend.MATH):  # the fused kernel gives zeros for some rows of NaN
-                result.copy_(shaken(result if statement.writes else eval(statement.expression, scope | operands), 1))
+                again = result if statement.writes else eval(statement.expression, scope | operands)
+            result.copy_(shaken(again.to(result.dtype), 1))
     return [scope[name] for name in program.outputs] + buffers
 
 

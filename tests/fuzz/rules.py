@@ -1,10 +1,9 @@
 """The kinds of statement that the fuzzer writes. A rule adds one statement to a draft, or a few."""
 
 import math
-from dataclasses import replace
 
-from fuzz.draft import FLOATS, INTEGERS, Draft, Unsuitable
-from fuzz.program import Freedom, Program
+from fuzz.draft import FLOATS, INTEGERS, Unsuitable
+from fuzz.program import Freedom
 
 ROUNDING, SIGN_OF_ZERO = Freedom.ROUNDING, Freedom.SIGN_OF_ZERO
 RULES = {}
@@ -13,28 +12,6 @@ NOT_SCALAR = range(1, 6)
 
 def rule(weight):
     return lambda function: RULES.setdefault(function, weight) and function
-
-
-def random_program(random, targets=(None,)):
-    d = Draft(random, size_sets=random.choice([1, 1, 3]))
-    # Leaving rules out at random makes programs that are dense in the others.
-    rules = random.sample(list(RULES), random.randint(3, len(RULES)))
-    length = random.choice([2, 4, 6, 9, 14])
-    for attempt in range(200):
-        if len(d.statements) >= length:
-            break
-        rules = rules if attempt < 100 else list(RULES)
-        try:
-            random.choices(rules, [RULES[r] for r in rules])[0](d)
-        except Unsuitable:
-            continue
-    used = {name for statement in d.statements for name in statement.operands}
-    outputs = tuple(s.target for s in d.statements if s.target not in used or d.chance(0.1))
-    program = Program(tuple(d.inputs), tuple(d.statements), outputs, random.randrange(1000), d.one_of(1, 2, 3))
-    options = {"dynamic": d.one_of(True, None) if len(d.scopes) > 1 else False}
-    if d.chance(0.25):
-        options["target"] = random.choice(targets)
-    return replace(program, options=options).pruned()
 
 
 # Elementwise
@@ -304,7 +281,7 @@ def normalised(d):
 @rule(10)
 def multiplied(d):
     x = d.pick("f", range(1, 5))
-    shape, dtype, other = d.shape(x), d.dtype(x), d.size(260)
+    shape, dtype, other = d.shape(x), d.dtype(x), d.size(d.one_of(70, 260, 1100))
     batch = [d.one_of(size, size, d.fixed(1)) for size in shape[:-2]] if d.chance(0.5) else []
     form = d.one_of("linear", "linear", "right", "right", "left", "vector", "gram")
     if form == "linear":

@@ -10,9 +10,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fuzz.fences import fenced_copy
+from fuzz.generate import random_program
 from fuzz.program import Freedom, Input, Program, Statement, make_inputs
 from fuzz.referee import disagreement
-from fuzz.rules import random_program
 from fuzz.shrink import shrink
 from fuzz.trial import Outcome, Worker
 from lampwork.codegen.cpu.target import runnable_targets

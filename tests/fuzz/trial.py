@@ -33,7 +33,6 @@ def try_program(program):
 
 
 def try_calls(program, side):
-    torch.set_num_threads(program.threads)
     compiled = lampwork.compile(program.function(), **program.options)
     size_sets = len(program.inputs[0].shapes) if program.inputs else 1
     # A call that compiles may give eager's own result. Two more follow it, one against each fence.
@@ -41,9 +40,12 @@ def try_calls(program, side):
         sizes, side.at_end = call // 3, call % 3 != 2
         tensors, buffers = make_inputs(program, sizes, call, partial(fenced_copy, at_end=side.at_end))
         try:
+            torch.set_num_threads(program.threads)
             results = compiled(*tensors)
         except Exception as error:
             return Outcome(describe(error))
+        finally:
+            torch.set_num_threads(1)
         if fault := disagreement(program, sizes, call, [*results, *buffers]):
             return Outcome(f"{fault}, in call {call}")
     return Outcome(native=any(version.calls and version.kernels for version in lampwork.versions(compiled)))
@@ -54,7 +56,7 @@ def describe(error):
         error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
     where = f" in {frames[-1].name}" if frames else ""
-    return f"{type(error).__name__}{where}: {error}\n{''.join(traceback.format_list(frames[-4:]))}"
+    return f"{type(error).__name__}{where}: {error}\n{''.join(traceback.format_list(frames[-3:]))}"
 
 
 def serve(connection, action):
