@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +11,18 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
 from lampwork import logs
+from lampwork.autodiff.stages import StagedProgram, raising_as_eager
 from lampwork.capture.overlap import written_input_overlaps
+from lampwork.capture.trace import Graph
 from lampwork.errors import CheckFailed
+from lampwork.frontend.aot_cut import cut_joint_module
 from lampwork.frontend.building import build_program
 from lampwork.frontend.specs import annotate
 from lampwork.frontend.version import Version
-from lampwork.ir.index import estimate, product
-from lampwork.normal_form import TensorSpec
 from lampwork.settings import Settings
 
 Runner = Callable[..., Any]
@@ -36,7 +37,7 @@ def compile_dynamo_graph(
     lower = aot_autograd(
         fw_compiler=stages.forward,
         bw_compiler=stages.backward,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=stages.cut,
         keep_inference_input_mutations=True,
     )
     # Without this, a random operator whose result is unused is dropped, and every later number differs from eager's.
@@ -87,6 +88,12 @@ class _Stages:
         self.settings, self.version, self.fullgraph = settings, version, fullgraph
         self.written_inputs: frozenset[int] = frozenset()
         self.input_count = 0
+        self.is_cut_by_us = False
+
+    def cut(self, joint: torch.fx.GraphModule, inputs: Any, **keywords: Any) -> tuple[Any, Any]:
+        made = cut_joint_module(joint, inputs, self.settings.parsed_budget(), **keywords)
+        self.version.saved_bytes, self.is_cut_by_us = made.saved_bytes, made.is_ours
+        return made.forward, made.backward
 
     def forward(self, module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         metadata = TracingContext.get().fw_metadata
@@ -94,12 +101,13 @@ class _Stages:
         self.input_count = len(metadata.input_info)
         self.written_inputs = frozenset(i for i, info in enumerate(metadata.input_info) if info.mutates_data)
         version = self.version
-        program = self._compile(module)
+        annotate(module)
+        program = self._compile(module) or module
         version.dynamic = any(isinstance(value, torch.SymInt) for value in example_inputs)
-        version.saved_bytes = _bytes_of(module.graph.output_node().args[0][metadata.num_forward :])  # type: ignore[index]
+        metadata.bw_donated_idxs = []  # we overwrite no saved tensor, so `retain_graph` stays possible
 
         def run(inputs: list[Any]) -> Any:
-            results = _run_without_autocast(program, inputs)
+            results = list(_without_autocast(program, *inputs))
             version.calls += 1
             return results
 
@@ -107,46 +115,46 @@ class _Stages:
 
     def backward(self, module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         started = time.perf_counter()
-        program = self._compile(module)
+        annotate(module)
+        constants = {node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+        if self.is_cut_by_us:
+            program: Runner = StagedProgram(Graph(module.graph, constants), self._compile_stage)
+        else:
+            program = functools.partial(_unboxed, self._compile_stage(module))
         self.version.compile_seconds += time.perf_counter() - started
 
         def run(inputs: list[Any]) -> Any:
-            try:
-                return _run_without_autocast(program, inputs)
-            except CheckFailed:
-                pass
-            return _run_without_autocast(module, inputs)
+            if torch.is_grad_enabled():  # AOTAutograd refuses in the other cases, and would here give no graph
+                raise RuntimeError(
+                    "create_graph=True doesn't work through a graph that Dynamo captured. Use lampwork.compile, and "
+                    "if this is it, see with LAMPWORK_LOGS=graph_breaks why the call went to Dynamo."
+                )
+            return _without_autocast(program, inputs)
 
         return _boxed(run)
 
-    def _compile(self, module: torch.fx.GraphModule) -> Runner:
-        annotate(module)
+    def _compile_stage(self, graph: Any) -> Runner:
+        return raising_as_eager(self._compile(graph), graph)
+
+    def _compile(self, graph: Any) -> Runner | None:
         # The compiler makes real constants, and this is called under the fake mode that traced the graph.
         with torch.utils._python_dispatch._disable_current_modes():
-            program = build_program(module, self.settings, self.version, check_inputs=True, fullgraph=self.fullgraph)
-        return program or module
+            return build_program(graph, self.settings, self.version, check_inputs=True, fullgraph=self.fullgraph)
 
 
-def _run_without_autocast(program: Runner, inputs: list[Any]) -> list[Any]:
+def _unboxed(program: Runner, inputs: list[Any]) -> list[Any]:
+    return list(program(*inputs))
+
+
+def _without_autocast(function: Runner, *arguments: Any) -> Any:
     """The graph already holds the casts that autocast made."""
     if _autocast_is_on():
         with torch._C._DisableAutocast():
-            return list(program(*inputs))
-    return list(program(*inputs))
+            return function(*arguments)
+    return function(*arguments)
 
 
 def _boxed(run: Runner) -> Runner:
     """Marks a function as taking its inputs as one list, which is how AOTAutograd prefers to call."""
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
-
-
-def _bytes_of(saved: Any) -> int:
-    """The size of the saved tensors that the call computed: an input, or a view of one, costs nothing to keep."""
-    roots = set()
-    for node in saved:
-        while isinstance(node, torch.fx.Node) and getattr(node.target, "is_view", False):
-            node = node.args[0]
-        roots.add(node)
-    specs = [node.meta["spec"] for node in roots if isinstance(node, torch.fx.Node) and node.op != "placeholder"]
-    return sum(estimate(product(spec.shape)) * spec.dtype.itemsize for spec in specs if isinstance(spec, TensorSpec))

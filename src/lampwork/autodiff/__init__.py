@@ -1,0 +1,5 @@
+"""Training: the joint graph of a call and its gradients, and its cut into a forward and a backward program.
+
+`replay` gives the joint graph of a recorded call (AOTAutograd gives that of a Dynamo graph), `simplify` tidies it,
+`choice` decides what to save, `halves` makes the two graphs, and `stages` runs the second piece by piece.
+"""

@@ -1,0 +1,238 @@
+"""A recorded call that needs gradients, as one node of the user's autograd graph."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from lampwork.autodiff import randomness
+from lampwork.autodiff.halves import cut
+from lampwork.autodiff.nodes import ancestors, aten, is_random, is_view, operand_of
+from lampwork.autodiff.replay import evaluate, gradients_of, record_joint, run_node
+from lampwork.autodiff.stages import Program, StagedProgram, raising_as_eager
+from lampwork.autodiff.unused import without_absent_tangents
+from lampwork.capture.recorder import is_ordinary
+from lampwork.capture.tensor_guards import is_intercepted
+from lampwork.capture.trace import Graph, Unsupported
+from lampwork.errors import CheckFailed, LampworkError
+from lampwork.normal_form import TensorSpec
+from lampwork.settings import Budget
+
+# Takes a graph, and whether it is of the backward pass. None means that PyTorch must run the graph.
+Compiler = Callable[[Graph, bool], Program | None]
+
+
+class TrainingProgram:
+    """Calls like the graph's program, and its results carry a compiled backward pass.
+
+    The node gives only tensors that own their memory. A result that is a view is made from those afterwards, by
+    PyTorch, so that autograd knows it for one and it can be written in place.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[torch.Tensor],
+        tracked_outputs: Sequence[bool],
+        written: frozenset[int],
+        budget: Budget,
+        compiler: Compiler,
+    ) -> None:
+        """`tracked_outputs` says which of the graph's outputs required grad in eager."""
+        self.graph, self.written, self._compiler = graph, written, compiler
+        self.is_random = any(map(is_random, graph.graph.nodes))
+        output: Any = graph.graph.output_node()
+        self._outputs: list[fx.Node] = list(output.args[0])
+        self._inputs = list(graph.graph.find_nodes(op="placeholder"))
+        outside = sorted(ancestors(self._outputs, operands=lambda node: node.all_input_nodes * _is_aliasing(node)))
+        self._views = list(filter(_is_aliasing, outside))
+        self._passed = [(at, node) for at, node in enumerate(self._inputs) if node in outside]
+        self.results = [node for node in outside if not _is_aliasing(node) and node.op != "placeholder"]
+
+        joint, has_tangent = record_joint(graph, inputs, self.results, written)
+        self._confirm_tracking(inputs, has_tangent, tracked_outputs)
+        self.with_tangent = [at for at, has in enumerate(has_tangent) if has]
+        self.without_tangent = [at for at, has in enumerate(has_tangent) if not has]
+        self.with_gradient = [at for at, gradient in enumerate(joint.gradients) if gradient is not None]
+        self._tangent_specs = [node.meta["spec"] for node in joint.tangents]
+        read_inside = ancestors(operand for node in self.results for operand in node.all_input_nodes)
+        self.inner = {
+            at: node
+            for at, node in enumerate(self._outputs)
+            if tracked_outputs[at] and node in read_inside and _owner(node).op != "placeholder"
+        }
+
+        halves = cut(joint, budget)
+        self.saved_bytes = halves.saved_bytes
+        self.forward = compiler(halves.forward, False) or halves.forward.to_module()
+        self._backward = halves.backward
+        self._backwards: dict[tuple[bool, ...], StagedProgram] = {}  # by which tangents are present
+
+    def _confirm_tracking(self, inputs: Sequence[Any], has_tangent: list[bool], expected: Sequence[bool]) -> None:
+        tracked = dict(zip(self.results, has_tangent)) | {node: inputs[at].requires_grad for at, node in self._passed}
+        for view in self._views:
+            tracked[view] = tracked[operand_of(view)] and not view.meta.get("untracked")
+        if [tracked[node] for node in self._outputs] != list(expected):
+            raise Unsupported("its results require grad otherwise than its operators say")
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise CheckFailed(None)  # an input may carry a forward-mode tangent
+        call = _Call(self, inputs)
+        try:
+            results = Compiled.apply(call, inputs, *[inputs[at] for at in self.with_gradient])  # type: ignore[no-untyped-call]
+        except Exception:
+            if call.random_state is not None:
+                torch.default_generator.set_state(call.random_state)  # the call will be made again
+            raise
+        values = dict(zip(self.results, results)) | {node: inputs[at] for at, node in self._passed}
+        for view in self._views:
+            values[view] = run_node(view, values.__getitem__)
+        call.watched = {node: _Watched(values[node]) for node in self.inner.values()}
+        return [values[node] for node in self._outputs]
+
+    def backward(self, saved: list[Any], tangents: list[torch.Tensor | None]) -> list[Any]:
+        """Empties `saved`."""
+        present = tuple([tangent is not None for tangent in tangents])
+        if (program := self._backwards.get(present)) is None:
+            graph = without_absent_tangents(self._backward, present)
+            program = self._backwards[present] = StagedProgram(graph, self._compile_stage)
+        saved += map(_laid_out, tangents, self._tangent_specs)
+        with torch._C._DisableAutocast():
+            gradients = program(saved)
+        return [gradients[at] for at in self.with_gradient]
+
+    def _compile_stage(self, graph: Graph) -> Program:
+        return raising_as_eager(self._compiler(graph, True), graph)
+
+
+class Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, inputs: tuple[torch.Tensor, ...], *tracked: torch.Tensor) -> Any:
+        program = call.program
+        outputs = program.forward(*inputs)
+        results, saved = outputs[: len(program.results)], outputs[len(program.results) :]
+        ctx.call, ctx.saves = call, bool(saved)
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(*[results[at] for at in program.without_tangent])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *of_results: torch.Tensor | None) -> Any:
+        call: _Call = ctx.call
+        saved = list(ctx.saved_tensors) if ctx.saves else []
+        ctx.maybe_clear_saved_tensors()
+        tangents = [of_results[at] for at in call.program.with_tangent]
+        is_plain = not (torch.is_grad_enabled() or is_intercepted() or any(call.watched.values()))
+        if is_plain and all(map(_is_plain, tangents)):
+            if ctx.saves and not torch._C._autograd._get_current_graph_task_keep_graph():
+                call.inputs = ()
+            return None, None, *call.program.backward(saved, tangents)
+        return None, None, *call.backward_in_pytorch(tangents)
+
+
+class _Call:
+    """What it takes to make one call again in PyTorch, for a backward pass that the compiled one can't serve."""
+
+    def __init__(self, program: TrainingProgram, inputs: Sequence[torch.Tensor]) -> None:
+        self.program = program
+        self.random_state = randomness.random_state() if program.is_random else None
+        # Not through `save_for_backward`, which would raise for an overwritten input even where nothing reads it.
+        self.inputs = tuple([_kept(tensor, at in program.written) for at, tensor in enumerate(inputs)])
+        self.watched: dict[fx.Node, _Watched] = {}
+
+    def backward_in_pytorch(self, tangents: list[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        program = self.program
+        if any(version is not None and witness._version != version for _, witness, version in self.inputs):
+            raise RuntimeError(
+                "An input of a compiled call has been modified by an inplace operation, and this backward pass needs "
+                "to make the call again, as it creates a graph or has hooks. Pass a clone of that input."
+            )
+        given = {program.results[at]: t for at, t in zip(program.with_tangent, tangents) if t is not None}
+        if not given:
+            return [None] * len(program.with_gradient)
+        with torch.enable_grad():
+            # Aliases, so that the inputs' own hooks and histories take no part.
+            inputs = [aten.alias.default(tensor) for tensor, _, _ in self.inputs]
+
+        def seen(node: fx.Node, value: Any) -> None:
+            if watched := self.watched.get(node):
+                watched.follow(value, is_also_used_outside=_owner(node) in given, is_alone=len(given) == 1)
+
+        with randomness.drawing_from(self.random_state):
+            results = evaluate(program.graph, inputs, list(given), seen)
+        tracked = [inputs[at] for at in program.with_gradient]
+        return gradients_of(results, list(given.values()), tracked, again=torch.is_grad_enabled())
+
+
+class _Watched:
+    """A result that other results are computed from. True if the caller wants to see or change its gradient.
+
+    Autograd shows it only the gradient that comes from outside the call, and the rest must be shown to it here.
+    """
+
+    def __init__(self, result: torch.Tensor) -> None:
+        self._result = weakref.ref(result)
+        # The table that `register_hook` would make. It outlives the tensor.
+        self._hooks: dict[int, Callable[..., Any]] = collections.OrderedDict()
+        result._backward_hooks = self._hooks
+        result.grad_fn._register_hook_dict(result)  # type: ignore[union-attr]
+
+    def __bool__(self) -> bool:
+        return bool(self._hooks) or ((result := self._result()) is not None and result.retains_grad)
+
+    def follow(self, twin: torch.Tensor, *, is_also_used_outside: bool, is_alone: bool) -> None:
+        if is_also_used_outside:
+            if is_alone:
+                return
+            raise LampworkError(
+                "A result of a compiled call has a hook or retains its gradient, and the loss depends on it both "
+                "directly and through another result. Compute that other result outside the compiled code."
+            )
+        for hook in self._hooks.values():
+            twin.register_hook(hook)  # type: ignore[no-untyped-call]
+        twin.register_hook(self._retain)  # type: ignore[no-untyped-call]
+
+    def _retain(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and (result := self._result()) is not None and result.retains_grad:
+            result.grad = gradient.clone() if result.grad is None else result.grad + gradient
+
+
+def _kept(tensor: torch.Tensor, is_written: bool) -> tuple[torch.Tensor, torch.Tensor, int | None]:
+    """The input with its present history, a tensor that counts writes to it, and that count now."""
+    if is_written:
+        return tensor.clone(), tensor, None
+    if tensor.requires_grad and tensor.is_leaf:
+        return tensor, tensor, tensor._version
+    # Holding the tensor itself would be a cycle once the caller adds a result to it in place.
+    detached = tensor.detach()
+    with_history = aten._unsafe_view.default(tensor, tensor.shape) if tensor.requires_grad else detached
+    return with_history, detached, None if tensor.is_inference() else tensor._version
+
+
+def _is_aliasing(node: fx.Node) -> bool:
+    """Whether autograd knows the node's value as a view."""
+    return is_view(node) and node.target is not aten._unsafe_view.default
+
+
+def _owner(node: fx.Node) -> fx.Node:
+    while _is_aliasing(node):
+        node = operand_of(node)
+    return node
+
+
+def _is_plain(tangent: torch.Tensor | None) -> bool:
+    return tangent is None or (is_ordinary(tangent) and torch._C._has_storage(tangent))
+
+
+def _laid_out(tangent: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor | None:
+    if tangent is None or tangent.stride() == spec.strides:
+        return tangent
+    layout: Any = spec.shape, spec.strides
+    return tangent.new_empty_strided(*layout).copy_(tangent)

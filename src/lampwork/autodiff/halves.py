@@ -1,0 +1,106 @@
+"""Cuts a joint graph into a forward and a backward graph, both in normal form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import fx
+
+from lampwork.autodiff import randomness
+from lampwork.autodiff.choice import Choice, choose, pinned_to_backward
+from lampwork.autodiff.joint import Joint, in_backward, only_nodes
+from lampwork.autodiff.nodes import ancestors, aten, call, copy_into, is_number, is_write, placeholder
+from lampwork.autodiff.simplify import simplify
+from lampwork.capture.trace import Graph
+from lampwork.settings import Budget
+
+
+@dataclass(frozen=True, slots=True)
+class Halves:
+    forward: Graph  # from the inputs to the results, the saved tensors and the saved numbers
+    # From the saved numbers, the saved tensors and the tangents to the gradients. A placeholder is marked `owned` if
+    # letting go of it frees memory, and a node `restoring` if it is part of the pass that restores the checkpoints.
+    backward: Graph
+    saved_bytes: int
+
+
+def cut(joint: Joint, budget: Budget) -> Halves:
+    """Changes the joint graph."""
+    simplify(joint)
+    choice = choose(joint, budget)
+    nodes, late = list(joint.graph.nodes), pinned_to_backward(joint)
+    early_numbers = {node for node in nodes if is_number(node)}.difference(late)
+    run_late = ancestors(only_nodes(joint.gradients), choice.saved | early_numbers)
+    read = {*only_nodes(joint.gradients), *(operand for node in run_late for operand in node.all_input_nodes)}
+    # Every size that is an input is saved too, as a saved tensor's shape may be a formula of several.
+    numbers = [node for node in nodes if node in early_numbers and (node in read or node.op == "placeholder")]
+    tensors = [node for node in nodes if node in choice.saved]
+    redrawn = [node for node in nodes if node in choice.redrawn]
+
+    backward = _Backward(joint, numbers, tensors, redrawn)
+    backward.restore([node for node in nodes if node in choice.restored])
+    for node in [*late, *only_nodes(joint.gradients)]:
+        backward.compute([node], backward.copies)
+    backward.graph.output(fx.map_arg(tuple(joint.gradients), backward.copies.__getitem__))
+    forward = _forward(joint, choice, tensors, redrawn, numbers)
+    return Halves(Graph(forward, joint.constants), Graph(backward.graph, joint.constants), choice.bytes)
+
+
+def _forward(
+    joint: Joint, choice: Choice, tensors: list[fx.Node], redrawn: list[fx.Node], numbers: list[fx.Node]
+) -> fx.Graph:
+    graph = fx.Graph()
+    copies = {node: placeholder(graph, node) for node in joint.inputs}
+    states: dict[fx.Node, fx.Node] = {}
+    moved = ancestors([*tensors, *numbers])
+    nodes = [node for node in joint.graph.nodes if node.op in ("call_function", "get_attr")]
+    for node in nodes:
+        if not is_write(node) and (node in moved or not in_backward(node)):
+            if node in choice.redrawn:
+                states[node] = call(graph, randomness.random_state, (), randomness.STATE_SPEC, node)
+            copy_into(graph, node, copies)
+    saved = [_spare(graph, copies[node]) if node in choice.copied else copies[node] for node in tensors]
+    for node in filter(is_write, nodes):
+        copy_into(graph, node, copies)
+    results = fx.map_arg(tuple(joint.results), copies.__getitem__)
+    graph.output((*results, *saved, *map(states.__getitem__, redrawn), *map(copies.__getitem__, numbers)))
+    return graph
+
+
+def _spare(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    # Not `clone`, which would close the gaps of a strided input.
+    return call(graph, aten.copy.default, (node, node), node.meta["spec"], node)
+
+
+class _Backward:
+    """Computes each value of the forward pass as late as it can, so that few are alive at once."""
+
+    def __init__(self, joint: Joint, numbers: list[fx.Node], tensors: list[fx.Node], redrawn: list[fx.Node]) -> None:
+        self.graph = graph = fx.Graph()
+        self.copies = {node: placeholder(graph, node) for node in numbers + tensors}
+        for node in tensors:
+            self.copies[node].meta["owned"] = node.op != "placeholder"
+        self._states = {node: graph.placeholder(f"state_of_{node.name}") for node in redrawn}
+        for state in self._states.values():
+            state.meta["spec"] = randomness.STATE_SPEC
+        self.copies |= {node: placeholder(graph, node) for node in joint.tangents}
+        self._order = {node: position for position, node in enumerate(joint.graph.nodes)}
+
+    def restore(self, checkpoints: list[fx.Node]) -> None:
+        """Nothing else that this computes is kept: the segments compute it again when their turn comes."""
+        passing = dict(self.copies)
+        self.compute(checkpoints, passing)
+        for node in passing.keys() - self.copies.keys():
+            passing[node].meta["restoring"] = True
+        self.copies |= {node: passing[node] for node in checkpoints}
+
+    def compute(self, nodes: Iterable[fx.Node], copies: dict[fx.Node, fx.Node]) -> None:
+        for node in sorted(ancestors(nodes, copies), key=self._order.__getitem__):
+            copy = copy_into(self.graph, node, copies)
+            if node in self._states:
+                with self.graph.inserting_after(copy):
+                    arguments = (self._states[node], copy.target, *copy.args)
+                    again = call(self.graph, randomness.draw_again, arguments, copy.meta["spec"], copy, **copy.kwargs)
+                again.meta, copies[node] = copy.meta, again
+                self.graph.erase_node(copy)

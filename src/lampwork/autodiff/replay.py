@@ -1,0 +1,195 @@
+"""Gives a recorded call its backward pass, by running its graph again under autograd and recording what that does.
+
+The first call's own autograd graph is the user's, with their hooks on it, so it is never probed. The graph's nodes
+carry the marks `untracked` and `needs_no_history` of `capture.trace.Node` in their `meta`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from lampwork.autodiff.joint import Joint
+from lampwork.autodiff.nodes import aten, copy_into, is_view, is_write, placeholder
+from lampwork.capture.recorder import Recorder, tensors_in
+from lampwork.capture.trace import Graph, Unsupported, Value
+from lampwork.errors import CheckFailed
+from lampwork.normal_form import TensorSpec
+
+
+def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    """Runs one operator so that autograd follows it if and only if it did in eager."""
+    op: Any = node.target
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+    if node.meta.get("untracked"):
+        with torch.no_grad():
+            result = op(*args, **kwargs)
+        return fx.node.map_aggregate(result, torch.detach) if is_view(node) else result
+    if op is aten.copy.default:  # which has no derivative of its own
+        spec = node.meta["spec"]
+        return args[0].new_empty_strided(spec.shape, spec.strides).copy_(args[0]).copy_(args[1])
+    return op(*args, **kwargs)
+
+
+def evaluate(
+    graph: Graph, inputs: Sequence[torch.Tensor], wanted: Sequence[fx.Node], seen: Callable[[fx.Node, Any], None]
+) -> list[torch.Tensor]:
+    """Runs a graph in PyTorch, without its writes. `seen` is told each value."""
+    nodes = [node for node in graph.graph.nodes if node.op != "output" and not is_write(node)]
+    last_reader = {operand: node for node in nodes for operand in (node, *node.all_input_nodes)}
+    kept, values = set(wanted), dict(zip(nodes, inputs))
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        for node in nodes:
+            if node.op == "get_attr":
+                values[node] = graph.constants[node.target]
+            elif node.op == "call_function":
+                values[node] = run_node(node, values.__getitem__)
+            seen(node, values[node])
+            for operand in (node, *node.all_input_nodes):
+                if last_reader[operand] is node and operand not in kept:
+                    del values[operand]
+    return [values[node] for node in wanted]
+
+
+def gradients_of(
+    results: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], again: bool
+) -> Sequence[torch.Tensor | None]:
+    """`torch.autograd.grad`, whose checks would import SymPy. With `again` the gradients can be differentiated."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    with torch._C._DisableAutocast():
+        return engine.run_backward(  # type: ignore[no-any-return]
+            tuple(results), tuple(tangents), again, again, tuple(inputs), allow_unreachable=True, accumulate_grad=False
+        )
+
+
+def record_joint(
+    graph: Graph, inputs: Sequence[torch.Tensor], results: Sequence[fx.Node], written: frozenset[int]
+) -> tuple[Joint, list[bool]]:
+    """Also says which results have a tangent. Leaves the inputs and the random state as they are.
+
+    Raises `CheckFailed` if these inputs fail one of the graph's checks, and `Unsupported` if the backward pass is
+    beyond the normal form.
+    """
+    replay = _Replay()
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    with _same_random_state(inputs), torch.autograd.graph.saved_tensors_hooks(replay.pack, replay.unpack):
+        try:
+            values = evaluate(graph, leaves, results, replay.seen)
+        except (RuntimeError, IndexError) as error:
+            raise CheckFailed(None) from error  # for these inputs, eager raises too
+        backward = replay.record_backward([value for value in values if value.requires_grad], leaves)
+
+    joint, constants = fx.Graph(), dict(graph.constants)
+    copies = {node: placeholder(joint, node) for node in graph.graph.find_nodes(op="placeholder")}
+    arguments = list(backward.graph.find_nodes(op="placeholder"))
+    for node in arguments[: len(arguments) - len(replay.saved)]:
+        node.meta["backward"] = True
+        copies[node] = placeholder(joint, node)
+    for node in graph.graph.nodes:
+        if node.op in ("call_function", "get_attr"):
+            copy_into(joint, node, copies)
+    copies.update(zip(reversed(arguments), (copies[node] for node in reversed(replay.saved))))
+    for node in backward.graph.nodes:
+        if node.op == "get_attr":
+            node.target, name = f"{node.target}_of_backward", node.target
+            constants[node.target] = backward.constants[name]
+        if node.op in ("call_function", "get_attr"):
+            copy_into(joint, node, copies).meta["backward"] = True
+    joint.output(fx.map_arg((*results, *backward.graph.output_node().args[0]), copies.__getitem__))  # type: ignore[misc]
+    return Joint(joint, constants, len(inputs), len(results), written), [value.requires_grad for value in values]
+
+
+@contextlib.contextmanager
+def _same_random_state(inputs: Sequence[torch.Tensor]) -> Iterator[None]:
+    devices = list({tensor.device for tensor in inputs if tensor.device.type != "cpu"})
+    with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"):
+        yield
+
+
+class _LayoutRecorder(Recorder):
+    """The backward pass is run only to learn its operators and their layouts, so products needn't be computed."""
+
+    def execute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in (aten.mm.default, aten.bmm.default):
+            left, right = args
+            return super().execute(aten.new_empty.default, (left, [*left.shape[:-1], right.shape[-1]]), {})
+        return super().execute(op, args, kwargs)
+
+
+class _Replay:
+    """Stands between autograd and what it saves, to learn which node each saved tensor is."""
+
+    def __init__(self) -> None:
+        self.saved: dict[fx.Node, Value] = {}  # the backward graph's inputs that follow the tangents
+        self._nodes: dict[int, tuple[fx.Node, Any]] = {}  # by address, which a weak reference reserves
+        self._objection: str | None = None
+        self._recorder = _LayoutRecorder(self._origin, self._object)
+
+    def seen(self, node: fx.Node, value: Any) -> None:
+        if node.meta.get("needs_no_history") and value.requires_grad:
+            raise Unsupported("it writes to a tensor that requires grad, in a way that autograd doesn't follow")
+        if isinstance(value, torch.Tensor):
+            self._nodes[value._cdata] = node, torch._C._WeakTensorRef(value)
+        for tensor in tensors_in(value):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.metadata["origin"] = node.meta.get("origin")
+
+    def pack(self, tensor: torch.Tensor) -> tuple[int, Any, torch.Tensor | None]:
+        """Only positions and masks must keep their values, so this holds far less than a real step does."""
+        return tensor._cdata, torch._C._WeakTensorRef(tensor), None if tensor.is_floating_point() else tensor
+
+    def unpack(self, packed: tuple[int, Any, torch.Tensor | None]) -> torch.Tensor:
+        address, _, tensor = packed
+        if address not in self._nodes:
+            raise Unsupported("autograd saves a tensor that no recorded operator made")
+        node = self._nodes[address][0]
+        with self._recorder.paused():
+            tensor = _zeros(node.meta["spec"]) if tensor is None else tensor.detach()
+        if node in self.saved:
+            self._recorder.add_twin(tensor, self.saved[node])
+        else:
+            self.saved[node] = self._recorder.add_input(tensor)
+        return tensor
+
+    def record_backward(self, results: list[torch.Tensor], leaves: list[torch.Tensor]) -> Graph:
+        recorder = self._recorder
+        tangents = [torch.zeros_like(result) for result in results]
+        inputs = [recorder.add_input(tangent) for tangent in tangents]
+        tracked = [leaf for leaf in leaves if leaf.requires_grad]
+        recorder.install()
+        try:
+            found = iter(gradients_of(results, tangents, tracked, again=False) if results else [None] * len(tracked))
+        except (RuntimeError, IndexError) as error:
+            raise Unsupported(f"its backward pass raises {type(error).__name__}") from error
+        finally:
+            recorder.uninstall()
+        if recorder.internal_error is not None:
+            raise recorder.internal_error
+        inputs += self.saved.values()
+        if recorder.checks or recorder.is_random or any(value.writes for value in inputs):
+            self._object("it reads tensor values, draws random numbers or overwrites what was saved")
+        if self._objection is not None:
+            raise Unsupported(f"in its backward pass, {self._objection}")
+        gradients: list[Any] = [next(found) if leaf.requires_grad else None for leaf in leaves]
+        nodes: list[Any] = [g if g is None else recorder.trace.result(recorder.value_of(g)) for g in gradients]
+        return recorder.trace.to_graph(inputs, nodes)
+
+    def _object(self, reason: str) -> None:
+        self._objection = self._objection or reason
+        self._recorder.is_recording = False
+
+    def _origin(self) -> Any:
+        """A backward operator belongs to the line of the operator that it differentiates."""
+        node = torch._C._current_autograd_node()
+        return None if node is None else node.metadata.get("origin")
+
+
+def _zeros(spec: TensorSpec) -> torch.Tensor:
+    layout: Any = spec.shape, spec.strides
+    tensor = torch.empty_strided(*layout, dtype=spec.dtype, device=spec.device)
+    tensor.untyped_storage().fill_(0)
+    return tensor

@@ -1,0 +1,100 @@
+"""Removes the dependences of a joint graph that would make the cut save a tensor whose values nothing reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from lampwork.autodiff.joint import Joint, in_backward, only_nodes
+from lampwork.autodiff.nodes import ancestors, aten, blank, call, name_of, operand_of
+from lampwork.ir.index import dense_strides
+from lampwork.normal_form import TensorSpec
+
+_MASK_TEMPLATE = "_tensor_constant_mask"
+_READ_ONLY_LAYOUT = frozenset(
+    """empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones
+    new_full""".split()  # noqa: SIM905
+)
+
+
+def simplify(joint: Joint) -> None:
+    graph = joint.graph
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            if node.target in (aten.alias.default, aten.detach.default):
+                _bypass(node, operand_of(node), everywhere=False)
+            elif name_of(node) in _READ_ONLY_LAYOUT and _is_fixed(spec := operand_of(node).meta["spec"]):
+                node.update_arg(0, blank(graph, spec, node))
+            elif node.target is aten.native_batch_norm_backward.default and node.args[7]:
+                node.args = (*node.args[:3], None, None, *node.args[5:])  # training doesn't read running statistics
+            elif node.target is aten.bernoulli.p and _can_draw_like(node):
+                spec = node.meta["spec"]
+                mask = _draw_mask(joint, node, node.args[1])
+                _bypass(node, call(graph, aten._to_copy.default, (mask,), spec, node, dtype=spec.dtype))
+            elif node.target is aten.native_dropout.default:
+                _split_dropout(joint, node)
+    used = ancestors(only_nodes(joint.gradients))
+    for node in reversed(graph.nodes):
+        if in_backward(node) and node.op not in ("placeholder", "output") and node not in used and not node.users:
+            graph.erase_node(node)
+
+
+def _bypass(node: fx.Node, replacement: fx.Node, everywhere: bool = True) -> None:
+    """A result that is an alias must stay one, so the output may be left out."""
+    node.replace_all_uses_with(replacement, delete_user_cb=lambda user: everywhere or user.op != "output")
+    if not node.users:
+        node.graph.erase_node(node)
+
+
+def _is_fixed(spec: Any) -> bool:
+    return isinstance(spec, TensorSpec) and all(isinstance(size, int) for size in spec.shape + spec.strides)
+
+
+def _can_draw_like(node: fx.Node) -> bool:
+    """The order of the draws follows the layout, in a way that depends on how PyTorch was built."""
+    spec = operand_of(node).meta["spec"]
+    if not isinstance(spec, TensorSpec) or spec.device.type != "cpu" or any(node.kwargs.values()):
+        return False
+    dense = dense_strides(spec.shape)
+    return all(size == 1 or stride == wanted for size, stride, wanted in zip(spec.shape, spec.strides, dense))
+
+
+def _draw_mask(joint: Joint, node: fx.Node, probability: Any) -> fx.Node:
+    """The same draws as bools, which are small to save. They depend on no tensor, so they split no program."""
+    graph, source = joint.graph, operand_of(node)
+    shape, device = source.meta["spec"].shape, source.meta["spec"].device
+    sizes = [
+        size if isinstance(size, int) else call(graph, aten.sym_size.int, (source, dim), size, node)
+        for dim, size in enumerate(shape)
+    ]
+    joint.constants.setdefault(_MASK_TEMPLATE, torch.zeros((), dtype=torch.bool, device=device))
+    scalar = graph.create_node("get_attr", _MASK_TEMPLATE)
+    scalar.meta = {"spec": TensorSpec((), (), torch.bool, device), "backward": in_backward(node)}
+    spec = TensorSpec(shape, dense_strides(shape), torch.bool, device)
+    repeated = dataclasses.replace(spec, strides=(0,) * len(shape))
+    template = call(graph, aten.expand.default, (scalar, sizes), repeated, node)
+    return call(graph, aten.bernoulli.p, (template, probability), spec, node)
+
+
+def _split_dropout(joint: Joint, node: fx.Node) -> None:
+    """Into its draw and its arithmetic, so that the result can be computed again from a saved mask."""
+    x, share, training = node.args
+    if not (_can_draw_like(node) and training is not False and isinstance(share, float) and 0 < share < 1):
+        return
+    graph, spec = joint.graph, node.meta["spec"][0]
+    mask = _draw_mask(joint, node, 1 - share)
+    # Eager rounds the scale to the tensor's type before it multiplies.
+    scale = (torch.ones((), dtype=spec.dtype, device="cpu") / (1 - share)).item()
+    masked = call(graph, aten.mul.Tensor, (x, mask), spec, node)
+    parts = [call(graph, aten.mul.Tensor, (masked, scale), spec, node), mask]
+    for pick in list(node.users):
+        assert pick.target is operator.getitem and isinstance(pick.args[1], int)
+        _bypass(pick, parts[pick.args[1]])
+    for user in list(mask.users):
+        if user.target is aten.native_dropout_backward.default:
+            user.update_arg(2, scale)
+    graph.erase_node(node)
