@@ -55,7 +55,8 @@ def _core(core: Core) -> list[str]:
             f"right={_over(core.depth, core.right)}",
             f"stream_along='{block.along}', panels={block.panels}"
             if isinstance(block, Streaming)
-            else f"depth={block.depth}, panels={block.panels}, rows={block.rows}, prefetch_right={block.streams_right}",
+            else f"depth={block.depth}, panels={block.panels}, rows={block.rows}, band={block.band}, "
+            f"flip={block.flipped is not None}, prefetch_right={block.streams_right}",
         ]
     else:
         arguments = [

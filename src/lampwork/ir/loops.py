@@ -215,7 +215,7 @@ class Statement:
 class Factor:
     """The operand of a register tile whose elements are broadcast, over the axes `rows` and `depth`.
 
-    It is read where it lies, or else each tile is first copied to `copy`, in vectors along `copy_along`.
+    It is read where it lies, or else its rows are first copied to `copy`, in vectors along `copy_along`.
     """
 
     value: Expr
@@ -235,8 +235,10 @@ class Blocking:
     depth: int  # steps of the first depth axis
     panels: int
     rows: int
+    band: int  # rows that are copied, or finished, together
     packed: Buffer  # the right operand's block, panel by panel
     sums: Buffer
+    flipped: Buffer | None  # a band of sums transposed, for statements whose buffers lie along the rows
     streams_right: bool  # the right operand comes from main memory, so its next block is worth prefetching
 
 

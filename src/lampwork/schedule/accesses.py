@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from lampwork.ir.dtypes import DType
 from lampwork.ir.index import Axis, Index, Variable, ceil_div, stride_along, substitute, variables
 from lampwork.ir.loops import Apply, Element, Expr, Guard, Lookup, Statement, indices_in
 
 # Roughly, in cycles for a vector of eight.
-CONTIGUOUS, EVERY_OTHER, GATHERED, SCATTERED = 1, 3, 8, 10
+CONTIGUOUS, EVERY_OTHER, TRANSPOSED, GATHERED, SCATTERED = 1, 3, 4, 8, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,14 @@ def accesses_in(expr: Expr, lookups: dict[Variable, frozenset[Variable]] | None 
 def accesses_of(statement: Statement) -> list[Access]:
     *positions, target = accesses_in(statement.target)
     return [*accesses_in(statement.value), *positions, Access(target.element, True, target.indirect)]
+
+
+def transposing_stride(expr: Expr, vector: Axis, along: Axis) -> Index | None:
+    """The stride along `vector` of a float32 buffer that lies `along` another axis, and so can be transposed whole."""
+    if not isinstance(expr, Element) or expr.dtype is not DType.float32 or expr.buffer.strides is None:
+        return None
+    stride = stride_along(expr.offset, vector)
+    return stride if stride not in (0, 1) and stride_along(expr.offset, along) == 1 else None
 
 
 @lru_cache(maxsize=4096)

@@ -36,8 +36,15 @@ def _covering_axes(place: Index, shape: Shape, axes: tuple[Axis, ...]) -> tuple[
     return tuple(nest) if place == 0 and covered == product(shape) else None
 
 
-def point_touching(nest: tuple[Axis, ...], element: Element) -> dict[Variable, Index]:
-    """The values at which axes that cover a buffer reach the element."""
+def point_touching(nest: tuple[Axis, ...], covering: Element, element: Element) -> dict[Variable, Index]:
+    """The values of the axes in `nest` at which an access that covers a buffer reaches one of its elements."""
+    by_dimension: dict[Variable, Index] = {
+        axis: subscript
+        for axis, size, subscript in zip(covering.subscripts, element.buffer.shape, element.subscripts)
+        if isinstance(axis, Axis) and axis.extent == size
+    }
+    if by_dimension.keys() == set(nest):
+        return by_dimension  # the same, without asking the simplifier to see through its own divisions
     return dict(zip(nest, unflatten(ordinal(element), tuple([axis.extent for axis in nest]))))
 
 
@@ -54,5 +61,5 @@ def place_in_row(element: Element, writer: Statement, outer: tuple[Axis, ...]) -
     nest = covering_axes(writer.stored, outer + inner)
     if nest is None or len(nest) != len(outer + inner):
         return None
-    point = point_touching(nest, element)
+    point = point_touching(nest, writer.stored, element)
     return tuple([point[axis] for axis in inner]) if all(point[axis] == axis for axis in outer) else None

@@ -39,7 +39,7 @@ def fuse(groups: list[Group]) -> Dependencies:
 
 
 def _rigidity(group: Group) -> int:
-    return 2 if group.core else int(group.reduces)
+    return 2 if group.core else int(group.has_rows)
 
 
 def _merge(producer: Group, consumer: Group, buffer: Buffer) -> Group | None:
@@ -77,9 +77,9 @@ def _push(guest: Group, reader: Statement, read: Element, host: Group, writer: S
     nest = covering_axes(read, guest.outer + reader.inner)
     if nest is None:
         return None
-    point = point_touching(nest, writer.stored)
+    point = point_touching(nest, read, writer.stored)
     broadcast = tuple([axis for axis in guest.outer if axis not in nest])
-    if guest.reduces:
+    if guest.has_rows:
         if broadcast or volume(guest.outer) != volume(host.outer):
             return None
         values: dict[Variable, Index] = {axis: point[axis] for axis in guest.outer}
@@ -107,6 +107,6 @@ def _pull(guest: Group, writer: Statement, host: Group, reader: Statement, read:
         return None
     for inner in ((), reader.inner):
         if set(host_nest) == {*host.outer, *inner}:
-            change = substituting(point_touching(guest_nest, read))
+            change = substituting(point_touching(guest_nest, writer.stored, read))
             return [statement.rewritten(change, inner) for statement in guest.statements]
     return None

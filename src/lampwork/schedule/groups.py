@@ -20,8 +20,9 @@ class Group:
     sealed: bool = False  # nothing may fuse with it
 
     @property
-    def reduces(self) -> bool:
-        return any(statement.kind == "reduce" for statement in self.statements)
+    def has_rows(self) -> bool:
+        """Whether there are inner loops, which fix what the outer ones are."""
+        return any(statement.inner for statement in self.statements)
 
     def loaded(self) -> list[Element]:
         operands = self.core.operands if self.core else ()

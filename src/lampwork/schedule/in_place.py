@@ -63,6 +63,6 @@ def _copies(group: Group, source: Buffer) -> bool:
 
 
 def _reads_only_what_it_writes(group: Group, writer: Statement, target: Buffer) -> bool:
-    if group.reduces or (group.core and any(e.buffer is target for x in group.core.operands for e in elements_in(x))):
+    if group.has_rows or (group.core and any(e.buffer is target for x in group.core.operands for e in elements_in(x))):
         return False
     return all(ordinal(element) == ordinal(writer.stored) for element in group.loaded() if element.buffer is target)

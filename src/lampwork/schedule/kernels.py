@@ -9,6 +9,7 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.index import Axis, Index, estimate, symbols
 from lampwork.ir.loops import (
     Attend,
+    Blocking,
     Buffer,
     Core,
     Element,
@@ -54,7 +55,7 @@ def finish(
     group = replace(group, statements=[statement for stage in stages for statement in stage.statements])
     outer, stages = _order_and_lay_out(group, stages, wishes)
 
-    core = group.core and tiling.block(group.core, machine)
+    core = group.core and tiling.block(group.core, group.statements, machine)
     own = _OwnBuffers()
     core = core and core.rewritten(own.flatten)
     stages = [Stage(stage.loops, tuple([s.rewritten(own.flatten) for s in stage.statements])) for stage in stages]
@@ -162,7 +163,7 @@ def _scratch_of(core: Core | None) -> list[Buffer]:
     if isinstance(core, Attend):
         buffers += [core.blocking.scores, core.key.copy, core.value.copy]
     else:
-        buffers.append(core.left.copy)
+        buffers += [core.left.copy, core.blocking.flipped if isinstance(core.blocking, Blocking) else None]
     return [buffer for buffer in buffers if buffer is not None]
 
 

@@ -13,6 +13,7 @@ from lampwork.schedule.coordinates import ordinal
 from lampwork.schedule.groups import volume
 from lampwork.schedule.machine import Machine
 
+_LINE = 16  # elements of float32
 _ACROSS_LANES = 12  # cycles to combine the lanes of an accumulator
 
 
@@ -73,17 +74,35 @@ def vectorise(outer: tuple[Axis, ...], stages: list[Stage], machine: Machine) ->
     along_inner = points * sum(_cycles(stage, axis, lanes) for stage, axis in zip(stages, inner_choices))
     best = min(reversed(outer), key=along_outer, default=None)
     if best is not None and along_outer(best) <= along_inner:
-        return _loops(outer, best, _width(best, statements, lanes, accumulates=False)), stages
+        if (across := _axis_across(outer, best, stages)) is not None:
+            return _in_squares(outer, best, across, stages[0])
+        return _loops(outer, best, _width(best, statements, lanes)), stages
 
     vectorised = []
     for stage, axis in zip(stages, inner_choices):
         if axis is not None:
-            accumulates = any(statement.kind == "reduce" for statement in stage.statements)
-            stage = Stage(
-                _loops(stage.loops.axes, axis, _width(axis, stage.statements, lanes, accumulates)), stage.statements
-            )
+            stage = Stage(_loops(stage.loops.axes, axis, _width(axis, stage.statements, lanes)), stage.statements)
         vectorised.append(stage)
     return Loops(outer), vectorised
+
+
+def _axis_across(outer: tuple[Axis, ...], vector: Axis, stages: list[Stage]) -> Axis | None:
+    """In a pointwise kernel that transposes, the axis along which its gathered buffers lie."""
+    if len(stages) > 1 or stages[0].loops.axes or estimate(vector.extent) < _LINE:
+        return None
+    gathered = [a for s in stages[0].statements for a in accesses_of(s) if a.cost(vector) > EVERY_OTHER]
+    long_axes = [axis for axis in outer if axis != vector and estimate(axis.extent) >= _LINE]
+    return next((axis for axis in long_axes if any(access.cost(axis) == CONTIGUOUS for access in gathered)), None)
+
+
+def _in_squares(outer: tuple[Axis, ...], vector: Axis, across: Axis, stage: Stage) -> tuple[Loops, list[Stage]]:
+    """Runs the other axis inside the vector, so that both sides use each cache line whole while they have it."""
+    blocks, inner, statements = [], across, stage.statements
+    if across.extent != 4 * _LINE and across.extent % (4 * _LINE) == 0:
+        blocks, inner = [Axis(across.name + "b", across.extent // (4 * _LINE))], Axis(across.name, 4 * _LINE)
+        statements = tuple([s.rewritten(substituting({across: blocks[0] * inner.extent + inner})) for s in statements])
+    others = [axis for axis in outer if axis not in (vector, across)]
+    return Loops((*others, *blocks, vector), _LINE), [Stage(Loops((inner,)), statements)]
 
 
 def _best_inner_axis(stage: Stage, lanes: int) -> Axis | None:
@@ -114,7 +133,7 @@ def _cycles(stage: Stage, axis: Axis | None, lanes: int) -> float:
     return steps / busy_lanes + overhead if inner else (steps + overhead) / busy_lanes
 
 
-def _width(axis: Axis, statements: Sequence[Statement], lanes: int, accumulates: bool) -> int:
+def _width(axis: Axis, statements: Sequence[Statement], lanes: int) -> int:
     """Several registers to a vector give the processor independent chains of instructions to overlap."""
     if isinstance(axis.extent, int) and axis.extent < lanes:
         return 1 << (axis.extent - 1).bit_length()
@@ -125,7 +144,11 @@ def _width(axis: Axis, statements: Sequence[Statement], lanes: int, accumulates:
     if cost > 160 or any(access.cost(axis) > EVERY_OTHER for access in in_memory):
         return lanes
     extent = estimate(axis.extent)
-    for registers in (4, 2) if accumulates and cost <= 8 else (2,):
+    # A light sum, and a window over scratch, wait on their chains of additions; a sum down columns, on memory.
+    sums = any(statement.kind == "reduce" for statement in statements) and cost <= 8
+    down_columns = sums and len(statements) == 1 and axis not in statements[0].inner and len(in_memory) <= 3
+    in_scratch = cost <= 64 and all(access.cost(axis) == 0 for access in in_memory)
+    for registers in (8, 4, 2) if down_columns else (4, 2) if sums or in_scratch else (2,):
         width = registers * lanes
         if extent >= 8 * width or (isinstance(axis.extent, int) and extent % width == 0):
             return width

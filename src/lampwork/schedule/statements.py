@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 from lampwork.ir import graph as ir
@@ -13,11 +14,9 @@ from lampwork.ir.index import (
     Maximum,
     Variable,
     binaries,
-    estimate,
     never_negative,
     product,
     substitute,
-    unflatten,
 )
 from lampwork.ir.loops import (
     Apply,
@@ -29,7 +28,6 @@ from lampwork.ir.loops import (
     Element,
     Expr,
     Factor,
-    Guard,
     Home,
     IndexValue,
     Lookup,
@@ -39,11 +37,10 @@ from lampwork.ir.loops import (
     substituting,
 )
 from lampwork.ir.origin import Origin
+from lampwork.schedule.convolution import ConvolutionWriter
 from lampwork.schedule.groups import Gate, Group, Work
 from lampwork.schedule.roots import find_roots
-
-# With fewer filters to a group, as in a depthwise convolution, a register tile would be mostly empty.
-_FEWEST_TILED_FILTERS = 3
+from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 
 
 def write_statements(graph: ir.Graph) -> Work:
@@ -113,90 +110,81 @@ class _Writer:
         return buffer
 
     def _assignment(self, node: ir.Node, buffer: Buffer) -> Group:
-        axes = _axes("i", node.shape)
-        return self._group(axes, Statement(Element(buffer, _at(axes)), self._read(node, _at(axes))))
+        axes = named_axes("i", node.shape)
+        return self._group(axes, Statement(Element(buffer, at(axes)), self._read(node, at(axes))))
 
     def _accumulation(self, node: ir.Node, op: ir.Reduce | ir.Scan, buffer: Buffer) -> Group:
         [source] = node.args
         dims = op.dims if isinstance(op, ir.Reduce) else (op.dim,)
-        outer = _axes("i", [size for dim, size in enumerate(source.shape) if dim not in dims])
-        inner = _axes("j", [source.shape[dim] for dim in dims])
+        outer = named_axes("i", [size for dim, size in enumerate(source.shape) if dim not in dims])
+        inner = named_axes("j", [source.shape[dim] for dim in dims])
         kept, combined = iter(outer), iter(inner)
-        at = _at([next(combined if dim in dims else kept) for dim in range(len(source.shape))])
-        value = self._read(source, at)
+        point = at([next(combined if dim in dims else kept) for dim in range(len(source.shape))])
+        value = self._read(source, point)
         if isinstance(op, ir.Scan):
-            return self._group(outer, Statement(Element(buffer, at), value, inner, "scan", op.combiner))
-        return self._group(outer, Statement(Element(buffer, _at(outer)), value, inner, "reduce", op.combiner))
+            return self._group(outer, Statement(Element(buffer, point), value, inner, "scan", op.combiner))
+        return self._group(outer, Statement(Element(buffer, at(outer)), value, inner, "reduce", op.combiner))
 
     def _scatter(self, node: ir.Node, op: ir.Scatter, buffer: Buffer) -> Group:
         _, updates, *positions = node.args
-        axes = _axes("i", updates.shape)
-        subscripts = _moved(op.subscripts, updates.shape, _at(axes))
+        axes = named_axes("i", updates.shape)
+        subscripts = _moved(op.subscripts, updates.shape, at(axes))
         # Steps along an axis that is itself a subscript never meet at one element, so they may run in any order.
         outer = tuple(axis for axis in axes if axis in subscripts)
         inner = tuple(axis for axis in axes if axis not in subscripts)
-        target = self._indirect(subscripts, node.shape, positions, _at(axes), lambda at: Element(buffer, at))
-        return self._group(outer, Statement(target, self._read(updates, _at(axes)), inner, "scatter", op.combiner))
+        target = self._indirect(subscripts, node.shape, positions, at(axes), lambda point: Element(buffer, point))
+        return self._group(outer, Statement(target, self._read(updates, at(axes)), inner, "scatter", op.combiner))
 
     def _matmul(self, node: ir.Node, buffer: Buffer) -> Group:
         left, right = node.args
-        batch = _axes("i", node.shape[:-2])
+        batch = named_axes("i", node.shape[:-2])
         m, n, k = Axis("m", node.shape[-2]), Axis("n", node.shape[-1]), Axis("k", left.shape[-1])
-        factor = Factor(self._read(left, _at([*batch, m, k])), m, k)
-        core = Product(batch, n, (k,), factor, self._read(right, _at([*batch, k, n])))
-        return self._tiled(core, Element(buffer, _at(core.axes)))
+        factor = Factor(self._read(left, at([*batch, m, k])), m, k)
+        core = Product(batch, n, (k,), factor, self._read(right, at([*batch, k, n])))
+        return self._tiled(core, Element(buffer, at(core.axes)))
 
     def _convolution(self, node: ir.Node, op: ir.Convolution, buffer: Buffer) -> Group:
-        """A product of the filters with a matrix that has a column for each output position, and is never stored."""
         image, weight = node.args
-        filters, depth_shape, space = weight.shape[0] // op.groups, weight.shape[1:], node.shape[2:]
-
-        def pixel(sample: Index, group: Index, position: Shape, tap: Shape) -> Expr:
-            steps = zip(position, tap[1:], op.stride, op.dilation, op.padding)
-            at = [p * stride + t * dilation - padding for p, t, stride, dilation, padding in steps]
-            bounds = (*at, *[size - 1 - subscript for size, subscript in zip(image.shape[2:], at)])
-            inside = self._read(image, (sample, group * depth_shape[0] + tap[0], *at))
-            return _guard(bounds, inside, Constant(0.0, node.dtype))
-
-        if estimate(filters) < _FEWEST_TILED_FILTERS:
-            outer, inner = _axes("i", [node.shape[0], op.groups, filters, *space]), _axes("j", depth_shape)
-            sample, group, filter_, *position = _at(outer)
-            channel = group * filters + filter_
-            factors = (pixel(sample, group, (*position,), _at(inner)), self._read(weight, (channel, *_at(inner))))
-            target = Element(buffer, (sample, channel, *position))
-            return self._group(outer, Statement(target, Apply("mul", factors, node.dtype), inner, "reduce", "add"))
-
-        batch, depth = _axes("i", [node.shape[0], op.groups]), _axes("k", depth_shape)
-        m, n, k = Axis("m", filters), Axis("n", product(space)), Axis("k", product(depth_shape))
-        sample, group, filter_, column, step = _at([*batch, m, n, k])
-        channel, place = group * filters + filter_, unflatten(column, space)
-        factor = Factor(self._read(weight, (channel, *unflatten(step, depth_shape))), m, k)
-        core = Product(batch, n, _moving(depth) or (k,), factor, pixel(sample, group, place, _at(depth)))
-        return self._tiled(core, Element(buffer, (sample, channel, *place)))
+        source = self._buffers.get(image)
+        if (
+            source
+            and source.strides
+            and source.strides[1] == 1
+            and image.shape[1] != 1
+            and product(weight.shape[2:]) != 1
+        ):
+            # A channels-last image would be gathered for every tap, so gather it once.
+            source = _fresh(image)
+            self._groups.append(self._assignment(image, source))
+        read_image = partial(Element, source) if source else partial(self._read, image)
+        strides = self._buffers[weight].strides if weight in self._buffers else None
+        group = ConvolutionWriter(node, op, buffer, read_image, partial(self._read, weight), strides).group()
+        group.origins = self._take_origins()
+        return group
 
     def _attention(self, node: ir.Node, op: ir.Attention, buffer: Buffer) -> Group:
         query, key, value, *bias = node.args
-        batch = _axes("i", node.shape[:-2])
+        batch = named_axes("i", node.shape[:-2])
         q, k = Axis("n", query.shape[-2]), Axis("k", key.shape[-2])
         d, e = Axis("d", query.shape[-1]), Axis("m", value.shape[-1])
         core = Attend(
             batch,
             q,
-            query=self._read(query, _at([*batch, q, d])),
-            key=Factor(self._read(key, _at([*batch, k, d])), k, d),
-            value=Factor(self._read(value, _at([*batch, k, e])), e, k),
-            bias=self._read(bias[0], _at([*batch, q, k])) if bias else None,
+            query=self._read(query, at([*batch, q, d])),
+            key=Factor(self._read(key, at([*batch, k, d])), k, d),
+            value=Factor(self._read(value, at([*batch, k, e])), e, k),
+            bias=self._read(bias[0], at([*batch, q, k])) if bias else None,
             scale=op.scale,
             causal=op.causal,
         )
-        return self._tiled(core, Element(buffer, _at([*batch, q, e])))
+        return self._tiled(core, Element(buffer, at([*batch, q, e])))
 
     def _tiled(self, core: Core, target: Element) -> Group:
         statement = Statement(target, CoreResult(target.dtype))
-        return Group(_moving(core.axes), [statement], core, self._take_origins())
+        return Group(moving(core.axes), [statement], core, self._take_origins())
 
     def _group(self, outer: Sequence[Axis], statement: Statement) -> Group:
-        outer, inner = _moving(outer), _moving(statement.inner)
+        outer, inner = moving(outer), moving(statement.inner)
         if statement.kind in ("scan", "scatter"):
             return Group(outer, [statement.rewritten(lambda expr: expr, inner)], None, self._take_origins(), True)
         if not inner:
@@ -214,49 +202,49 @@ class _Writer:
 
     # Expressions
 
-    def _read(self, node: ir.Node, at: Shape) -> Expr:
+    def _read(self, node: ir.Node, point: Shape) -> Expr:
         """The node's element at the given subscripts."""
         if (buffer := self._buffers.get(node)) is not None:
-            return Element(buffer, at)
+            return Element(buffer, point)
         self._note(node)
         match node.op:
             case ir.View(subscripts):
-                return self._read(node.args[0], _moved(subscripts, node.shape, at))
+                return self._read(node.args[0], _moved(subscripts, node.shape, point))
             case ir.Map(name):
-                return Apply(name, tuple([self._read(arg, at) for arg in node.args]), node.dtype)
+                return Apply(name, tuple([self._read(arg, point) for arg in node.args]), node.dtype)
             case ir.Cast():
-                return Apply("cast", (self._read(node.args[0], at),), node.dtype)
+                return Apply("cast", (self._read(node.args[0], point),), node.dtype)
             case ir.Fill(value):
                 return Constant(value, node.dtype)
             case ir.Iota(index):
-                return IndexValue(*_moved((index,), node.shape, at))
+                return IndexValue(*_moved((index,), node.shape, point))
             case ir.Overlay(conditions, subscripts):
-                patch = self._read(node.args[0], _moved(subscripts, node.shape, at))
-                return _guard(_moved(conditions, node.shape, at), patch, self._read(node.args[1], at))
+                patch = self._read(node.args[0], _moved(subscripts, node.shape, point))
+                return guarded(_moved(conditions, node.shape, point), patch, self._read(node.args[1], point))
             case ir.Concat(dim):
-                return self._piece(node.args, dim, at)
+                return self._piece(node.args, dim, point)
             case ir.Gather(subscripts):
                 source, *positions = node.args
-                moved = _moved(subscripts, node.shape, at)
-                return self._indirect(moved, source.shape, positions, at, lambda at: self._read(source, at))
+                moved = _moved(subscripts, node.shape, point)
+                return self._indirect(moved, source.shape, positions, point, lambda point: self._read(source, point))
         raise AssertionError(f"{node} must be a root")
 
-    def _piece(self, pieces: Sequence[ir.Node], dim: int, at: Shape) -> Expr:
+    def _piece(self, pieces: Sequence[ir.Node], dim: int, point: Shape) -> Expr:
         """Finds the piece of a concatenation by bisection."""
         if len(pieces) == 1:
-            return self._read(pieces[0], at)
+            return self._read(pieces[0], point)
         middle = len(pieces) // 2
         *_, boundary = accumulate(piece.shape[dim] for piece in pieces[:middle])
-        past = at[dim] - boundary
-        second = self._piece(pieces[middle:], dim, (*at[:dim], past, *at[dim + 1 :]))
-        return _guard((past,), second, self._piece(pieces[:middle], dim, at))
+        past = point[dim] - boundary
+        second = self._piece(pieces[middle:], dim, (*point[:dim], past, *point[dim + 1 :]))
+        return guarded((past,), second, self._piece(pieces[:middle], dim, point))
 
     def _indirect(
         self,
         subscripts: Sequence[Index | None],
         shape: Shape,
         positions: Sequence[ir.Node],
-        at: Shape,
+        point: Shape,
         element: Callable[[Shape], Expr],
     ) -> Expr:
         """An element some of whose subscripts, the Nones, are read from `positions`."""
@@ -269,7 +257,7 @@ class _Writer:
             resolved.append(subscript)
         body = element(tuple(resolved))
         for axis, position in zip(looked_up, positions, strict=True):
-            body = Lookup(axis, self._read(position, at), body, body.dtype)
+            body = Lookup(axis, self._read(position, point), body, body.dtype)
         return body
 
 
@@ -277,29 +265,12 @@ def _fresh(node: ir.Node) -> Buffer:
     return Buffer(node.shape, node.dtype)
 
 
-def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
-    return tuple([Axis(f"{prefix}{dim}", size) for dim, size in enumerate(shape)])
-
-
-def _moving(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-    return tuple([axis for axis in axes if axis.extent != 1])
-
-
-def _at(axes: Sequence[Axis]) -> Shape:
-    return tuple([0 if axis.extent == 1 else axis for axis in axes])
-
-
-def _moved(indices: Sequence[Index | None], shape: Shape, at: Shape) -> tuple[Index, ...]:
+def _moved(indices: Sequence[Index | None], shape: Shape, point: Shape) -> tuple[Index, ...]:
     """Formulas over the axes of a shape, at the given subscripts. A None stays as it is."""
-    values: dict[Variable, Index] = {axis: value for axis, value in zip(axes_of(shape), at) if isinstance(axis, Axis)}
+    values: dict[Variable, Index] = {
+        axis: value for axis, value in zip(axes_of(shape), point) if isinstance(axis, Axis)
+    }
     return tuple([index if index is None else substitute(index, values) for index in indices])  # type: ignore[misc]
-
-
-def _guard(conditions: Shape, inside: Expr, outside: Expr) -> Expr:
-    if any(never_negative(-1 - condition) for condition in conditions):
-        return outside
-    open_conditions = tuple([condition for condition in conditions if not never_negative(condition)])
-    return Guard(open_conditions, inside, outside, outside.dtype) if open_conditions else inside
 
 
 def _split_axes(
@@ -314,7 +285,7 @@ def _split_axes(
         )
         statement = statement.rewritten(substituting({axis: high * divisor + low}))
     # Inner axes are named by position, so that statements with equal loops can share them.
-    named = _axes("j", [axis.extent for axis in inner])
+    named = named_axes("j", [axis.extent for axis in inner])
     return outer, statement.rewritten(substituting(dict(zip(inner, named))), named) if inner else statement
 
 

@@ -7,6 +7,8 @@ operand can take either part: `nn.Linear` and convolution weights go on the left
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lampwork.ir.dtypes import DType
@@ -23,21 +25,20 @@ from lampwork.ir.loops import (
     Factor,
     Home,
     Product,
+    Statement,
     Streaming,
     elements_in,
     substituting,
 )
-from lampwork.schedule.accesses import CONTIGUOUS, Access, accesses_in, accesses_of
+from lampwork.schedule.accesses import CONTIGUOUS, TRANSPOSED, Access, accesses_in, accesses_of, transposing_stride
 from lampwork.schedule.groups import Group
 from lampwork.schedule.machine import CACHE_LINE, Machine
 
-import os
-
-_E = lambda n, d: int(os.environ.get(n, d))
-_PANELS_PER_ROW_TILE = _E("PANELS", 4)  # enough work on a tile of the left operand to hide fetching the next one
-_MOST_PANELS = _E("MOST", 16)
-_STREAMED_DEPTH = _E("SDEPTH", 128)
+_PANELS_PER_ROW_TILE = 4  # enough work on a tile of the left operand to hide fetching the next one
+_MOST_PANELS = 16
+_STREAMED_DEPTH = 128
 _MOST_PARTIAL_SUMS_BYTES = 1 << 20
+_BAND_ROWS = 48  # whole tiles and whole cache lines
 _KEYS_PER_BLOCK = 256
 _MOST_THIN_ROWS = 4
 
@@ -45,8 +46,12 @@ _MOST_THIN_ROWS = 4
 def orient(group: Group, machine: Machine) -> None:
     """Transposes the group's product if that is cheaper, given the layouts known so far."""
     if isinstance(group.core, Product):
-        epilogue = [access for statement in group.statements for access in accesses_of(statement)]
+        epilogue = _memory_accesses(group.statements)
         group.core = min((group.core, _transposed(group.core)), key=lambda core: _cycles(core, epilogue, machine))
+
+
+def _memory_accesses(statements: Sequence[Statement]) -> list[Access]:
+    return [access for statement in statements for access in accesses_of(statement)]
 
 
 def _transposed(core: Product) -> Product:
@@ -69,12 +74,21 @@ def _cycles(core: Product, epilogue: list[Access], machine: Machine) -> float:
     multiplying = rows * vectors * depth / 2 * max(1, 8 / accumulators)
     if not _is_dense(core.left):
         multiplying *= 1.15  # a line for each step, which nothing prefetches
-    packing = 2 * vectors * depth * (1 + _vector_cost(list(accesses_in(core.right)), core.columns))
+    transposes = transposing_stride(core.right, core.columns, core.depth[0]) is not None
+    reading = TRANSPOSED if transposes else _vector_cost(list(accesses_in(core.right)), core.columns)
+    packing = 2 * vectors * depth * (1 + reading)
     copying = 0.0
     if (along := _copy_direction(core.left, depth, machine)) is not None:
         passes = -(-columns // (_MOST_PANELS * machine.panel_width(core.right.dtype)))
         copying = passes * rows * depth / lanes * (4 + 2 * _vector_cost(list(accesses_in(core.left.value)), along))
-    return multiplying + packing + copying + rows * vectors * _vector_cost(epilogue, core.columns)
+    return multiplying + packing + copying + rows * vectors * min(_finishing_costs(core, epilogue))
+
+
+def _finishing_costs(core: Product, epilogue: list[Access]) -> tuple[float, float]:
+    """Of the statements' accesses with vectors along the columns, and along the rows after transposing the sums."""
+    flips = core.right.dtype is DType.float32 and estimate(core.left.rows.extent) >= 8
+    along_rows = TRANSPOSED + _vector_cost(epilogue, core.left.rows) if flips else math.inf
+    return _vector_cost(epilogue, core.columns), along_rows
 
 
 def _is_dense(factor: Factor) -> bool:
@@ -117,12 +131,12 @@ def _copy_direction(factor: Factor, depth: int, machine: Machine) -> Axis | None
     return min((factor.depth, factor.rows), key=lambda axis: _vector_cost(accesses, axis))
 
 
-def block(core: Core, machine: Machine) -> Core:
+def block(core: Core, epilogue: Sequence[Statement], machine: Machine) -> Core:
     """Adds block sizes and scratch buffers to a core whose operands have their layouts."""
-    return _block_product(core, machine) if isinstance(core, Product) else _block_attention(core, machine)
+    return _block_product(core, epilogue, machine) if isinstance(core, Product) else _block_attention(core, machine)
 
 
-def _block_product(core: Product, machine: Machine) -> Product:
+def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machine) -> Product:
     dtype = core.right.dtype
     width = machine.panel_width(dtype)
     panel_row_bytes = width * dtype.size
@@ -136,27 +150,26 @@ def _block_product(core: Product, machine: Machine) -> Product:
         return replace(core, blocking=Streaming(along, panels, packed, _scratch((rows, panels * width), dtype)))
 
     # The packed block stays in the second-level cache while the left operand streams past it.
-    budget = machine.l2_bytes * _E("BUDGET", 6) // 8
-    streams = _streams(core.right, core, machine)
-    if streams:
-        budget, deepest = (
-            machine.l2_bytes * _E("SBUDGET", 2) // 8,
-            _STREAMED_DEPTH,
-        )  # leaves room for the block being prefetched
-    else:
-        deepest = budget // (min(all_panels, _PANELS_PER_ROW_TILE) * panel_row_bytes)
+    budget = machine.l2_bytes * 3 // 4
+    deepest = budget // (min(all_panels, _PANELS_PER_ROW_TILE) * panel_row_bytes)
+    if streams := _streams(core.right, core, machine):
+        # Long runs of each row, and room for the block being prefetched. With many rows, fetching matters less.
+        few_rows = estimate(core.left.rows.extent) <= 2 * _STREAMED_DEPTH
+        budget, deepest = machine.l2_bytes // 2, _STREAMED_DEPTH * (1 if few_rows else 2)
     depth = _even_block(steps, max(1, deepest // estimate(taps)), multiple=16 if taps == 1 else 1)
     panels = max(1, min(all_panels, _MOST_PANELS, budget // (depth * estimate(taps) * panel_row_bytes)))
 
-    rows = machine.tile_rows
+    left = _placed(core.left, depth * taps, machine, estimate(depth * taps), _BAND_ROWS)
+    straight, flipping = _finishing_costs(core, _memory_accesses(epilogue))
+    flipped = _scratch((panels * width, _BAND_ROWS), dtype) if flipping < straight else None
+    rows = band = _BAND_ROWS if flipped or left.copy_along == left.rows else machine.tile_rows
     if _at_most(steps, depth + 1) > depth:
         # Partial sums wait in scratch from one block of the depth to the next.
-        most = _at_most(core.left.rows.extent, _MOST_PARTIAL_SUMS_BYTES // (panels * panel_row_bytes))
+        most = _at_most(left.rows.extent, _MOST_PARTIAL_SUMS_BYTES // (panels * panel_row_bytes))
         rows *= -(-most // rows)
     # The spare row keeps panels from starting in the same set of the cache.
-    packed = _scratch((panels, depth * taps + 1, width), dtype)
-    blocking = Blocking(depth, panels, rows, packed, _scratch((rows, panels * width), dtype), streams)
-    return replace(core, left=_placed(core.left, depth * taps, machine), blocking=blocking)
+    packed, sums = _scratch((panels, depth * taps + 1, width), dtype), _scratch((rows, panels * width), dtype)
+    return replace(core, left=left, blocking=Blocking(depth, panels, rows, band, packed, sums, flipped, streams))
 
 
 def _streams(operand: Expr, core: Product, machine: Machine) -> bool:
@@ -181,15 +194,19 @@ def _block_attention(core: Attend, machine: Machine) -> Attend:
         sums=_scratch((core.value.rows.extent + spare_rows, width), dtype),
     )
     # A tile is used on one panel only, so a copy never pays unless the operand must be converted.
-    key, value = _placed(core.key, core.key.depth.extent, machine, 0), _placed(core.value, keys, machine, 0)
+    key, value = (
+        _placed(core.key, core.key.depth.extent, machine, 0, spare_rows),
+        _placed(core.value, keys, machine, 0, spare_rows),
+    )
     return replace(core, key=key, value=value, blocking=blocking)
 
 
-def _placed(factor: Factor, depth: Index, machine: Machine, crowding_depth: int | None = None) -> Factor:
-    along = _copy_direction(factor, estimate(depth) if crowding_depth is None else crowding_depth, machine)
+def _placed(factor: Factor, depth: Index, machine: Machine, reused_depth: int, band: int) -> Factor:
+    """`reused_depth` is how much of each row must stay in the first-level cache from one panel to the next."""
+    along = _copy_direction(factor, reused_depth, machine)
     if along is None:
         return factor
-    shape = (machine.tile_rows, depth + 16) if along == factor.depth else (depth, 8)
+    shape = (band, depth + 16) if along == factor.depth else (depth, round_up(band, 8))
     return replace(factor, copy=_scratch(shape, factor.value.dtype), copy_along=along)
 
 

@@ -6,15 +6,17 @@ keys and the values read in place. Keys come in blocks; a running maximum and su
 
 from __future__ import annotations
 
-from lampwork.codegen.cpu import elements, maths
+from lampwork.codegen.cpu import elements, maths, memory
 from lampwork.codegen.cpu.epilogue import run_epilogue
 from lampwork.codegen.cpu.expressions import evaluate
-from lampwork.codegen.cpu.factors import row_tile
+from lampwork.codegen.cpu.factors import rows_of
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
+from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import BOOL, I32, Cell, Value
 from lampwork.codegen.cpu.walks import Tail, steps_of, walk
-from lampwork.ir.loops import Attend, Buffer, Factor, Loops
+from lampwork.ir.loops import Attend, Buffer, Element, Factor, Loops
+from lampwork.schedule.accesses import transposing_stride
 
 _MINUS_INFINITY = float("-inf")
 
@@ -36,10 +38,7 @@ class _Panel:
     def emit(self) -> None:
         point, b, core, blocking = self._point, self._b, self._core, self._blocking
         depth, values = self._size(core.key.depth.extent), self._size(core.value.rows.extent)
-        with b.loop(depth) as step:
-            query = evaluate(point.at(core.key.depth, step), core.query)
-            b.store(self._row(blocking.packed, step), b.splat(query, point.width))
-
+        self._pack_queries()
         keys = self._size(core.key.rows.extent)
         if core.causal:
             keys = b.lesser(keys, (self._number + 1) * point.width)
@@ -58,6 +57,17 @@ class _Panel:
             sums = b.load(self._row(blocking.sums, row), self._vector)
             run_epilogue(point.at(core.value.rows, row), sums * normaliser)
 
+    def _pack_queries(self) -> None:
+        point, b, core = self._point, self._b, self._core
+        depth, packed = self._size(core.key.depth.extent), self._blocking.packed
+        if isinstance(core.query, Element) and (stride := transposing_stride(core.query, core.columns, core.key.depth)):
+            first = memory.address(point.at(core.key.depth, b.constant(0)), core.query)
+            count = b.lesser(self._size(core.columns.extent) - self._number * point.width, point.width)
+            transpose(first, self._size(stride), self._row(packed, 0), b.constant(point.width), count, depth)
+            return
+        with b.loop(depth) as step:
+            b.store(self._row(packed, step), b.splat(evaluate(point.at(core.key.depth, step), core.query), point.width))
+
     def _row(self, buffer: Buffer, row: int | Value) -> Value:
         return self._b.offset(self._point.frame.pointers[buffer], self._vector, row * self._point.width)
 
@@ -73,9 +83,7 @@ class _Panel:
         """Rows and steps are each given as the first and how many."""
         b, height = self._b, self._b.target.tile_rows
         with b.loop(rows[1], step=height) as row:
-            tile = row_tile(
-                self._point.without_vector(), factor, rows[0] + row, b.lesser(rows[1] - row, height), *steps
-            )
+            tile = rows_of(self._point.without_vector(), factor, rows[0] + row, b.lesser(rows[1] - row, height), *steps)
             tile.multiply(
                 self._row(panel, 0),
                 self._row(sums, row),

@@ -5,9 +5,11 @@ from __future__ import annotations
 from lampwork.codegen.cpu import elements
 from lampwork.codegen.cpu.expressions import assign, evaluate
 from lampwork.codegen.cpu.points import Point
-from lampwork.codegen.cpu.values import Value
-from lampwork.codegen.cpu.walks import Range, walk
-from lampwork.ir.loops import CoreResult, Loops, Product
+from lampwork.codegen.cpu.transpose import transpose
+from lampwork.codegen.cpu.values import F32, Value
+from lampwork.codegen.cpu.walks import Range, stretch, walk
+from lampwork.ir.dtypes import DType
+from lampwork.ir.loops import Buffer, CoreResult, Loops, Product
 
 
 def run_epilogue(point: Point, result: Value) -> None:
@@ -30,3 +32,17 @@ def finish_rows(
         for panel in walk(point.at(core.left.rows, first_row + row), Loops((core.columns,), width), panels):
             assert panel.vector_number is not None
             run_epilogue(panel, b.load(b.offset(row_sums, vector, (panel.vector_number - panels[0]) * width), vector))
+
+
+def finish_flipped(
+    point: Point, core: Product, rows: tuple[Value, Value], panels: Range, sums: Value, stride: int, flipped: Buffer
+) -> None:
+    """As `finish_rows`, with vectors along the rows."""
+    b, size = point.b, point.frame.size
+    width, vector = b.target.panel_width(DType.float32), F32.times(16)
+    first, pitch, start = panels[0] * width, size(flipped.shape[1]), point.frame.pointers[flipped]
+    columns = b.lesser(panels[1] * width, size(core.columns.extent)) - first
+    transpose(sums, b.constant(stride), start, pitch, rows[1], columns)
+    with b.loop(columns) as column:
+        for part, offset in stretch(point.at(core.columns, first + column), core.left.rows, *rows, vector.lanes):
+            run_epilogue(part, b.load(b.offset(start, F32, column * pitch + offset), vector))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lampwork.codegen.cpu import elements, memory
 from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.tile import TILE_PARAMETERS, Tile
 from lampwork.codegen.cpu.values import POINTER, VOID, Value
+from lampwork.codegen.cpu.walks import stretch
 from lampwork.ir.index import Axis, Index, ceil_div, stride_along
 from lampwork.ir.loops import Element, Factor
 
@@ -17,8 +18,8 @@ _TALL = 256
 
 
 @dataclass(frozen=True, slots=True)
-class RowTile:
-    """Up to `tile_rows` rows of a factor, over a stretch of its depth. Strides are in elements."""
+class Rows:
+    """Some rows of a factor, over a stretch of its depth. Strides are in elements."""
 
     point: Point
     factor: Factor
@@ -27,6 +28,12 @@ class RowTile:
     depth_stride: Index
     count: Value
     depth: Value
+
+    def tile(self, first: Value) -> Rows:
+        """As many of the rows from `first` on as one register tile takes."""
+        b, scalar = self.point.b, elements.register_type(self.factor.value.dtype)
+        start = b.offset(self.start, scalar, first * self.point.frame.size(self.row_stride))
+        return replace(self, start=start, count=b.lesser(self.count - first, b.target.tile_rows))
 
     def multiply(
         self,
@@ -39,7 +46,7 @@ class RowTile:
         panel_number: Value,
         ahead: tuple[Value, Value] | None = None,
     ) -> None:
-        """Multiplies by a panel, which is the given one of those along `columns`."""
+        """Multiplies a tile of rows by a panel, which is the given one of those along `columns`."""
         b, size, dtype = self.point.b, self.point.frame.size, self.factor.value.dtype
         reading = "strided" if self.depth_stride != 1 else "dense" if ahead is None else "prefetching"
 
@@ -90,13 +97,13 @@ def _heights(rows: Index, most: int) -> list[int]:
     return [last] if rows <= most else [most] if last == most or rows >= _TALL else [last, most]
 
 
-def row_tile(point: Point, factor: Factor, first_row: Value, count: Value, first_step: Value, depth: Value) -> RowTile:
+def rows_of(point: Point, factor: Factor, first_row: Value, count: Value, first_step: Value, depth: Value) -> Rows:
     if factor.copy is None:
         assert isinstance(factor.value, Element)
         start = memory.address(point.at(factor.rows, first_row).at(factor.depth, first_step), factor.value)
         row_stride, depth_stride = (stride_along(factor.value.offset, axis) for axis in (factor.rows, factor.depth))
         assert row_stride is not None and depth_stride is not None
-        return RowTile(point, factor, start, row_stride, depth_stride, count, depth)
+        return Rows(point, factor, start, row_stride, depth_stride, count, depth)
 
     b, start, pitch = point.b, point.frame.pointers[factor.copy], factor.copy.shape[1]
     scalar = elements.register_type(factor.value.dtype)
@@ -104,22 +111,9 @@ def row_tile(point: Point, factor: Factor, first_row: Value, count: Value, first
     (line, first_line, lines), (along, first, length) = (
         (rows, steps) if factor.copy_along == factor.depth else (steps, rows)
     )
-    width = 8
-
-    def copy(at_line: Point, destination: Value, offset: Value, live: Value | None) -> None:
-        vector = at_line.vector(along, Axis(along.name + ".first", along.extent), first + offset, 1, width, live)
-        b.store(b.offset(destination, scalar, offset), b.splat(evaluate(vector, factor.value), width))
-
     with b.loop(lines) as number:
-        at_line, destination = (
-            point.at(line, first_line + number),
-            b.offset(start, scalar, number * point.frame.size(pitch)),
-        )
-        whole = length - length % width if along == factor.depth else b.constant(0)
-        if along == factor.depth:
-            with b.loop(whole, step=width) as offset:
-                copy(at_line, destination, offset, None)
-        with b.when(whole < length):
-            copy(at_line, destination, whole, length - whole)
+        destination = b.offset(start, scalar, number * point.frame.size(pitch))
+        for vector, offset in stretch(point.at(line, first_line + number), along, first, length, 8):
+            b.store(b.offset(destination, scalar, offset), b.splat(evaluate(vector, factor.value), vector.width))
     row_stride, depth_stride = (pitch, 1) if along == factor.depth else (1, pitch)
-    return RowTile(point, factor, start, row_stride, depth_stride, count, depth)
+    return Rows(point, factor, start, row_stride, depth_stride, count, depth)

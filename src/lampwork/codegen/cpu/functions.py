@@ -11,7 +11,10 @@ from lampwork.codegen.cpu.product import emit_product
 from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.thin_product import emit_thin_product
 from lampwork.codegen.cpu.tile import Tile, emit_tile
+from lampwork.codegen.cpu.transpose import TRANSPOSE, emit_transpose
 from lampwork.ir.loops import Attend, Blocking, Kernel, Product, Streaming
+
+_SUPPORT = {**LAUNCHER_FUNCTIONS, TRANSPOSE: emit_transpose}
 
 
 def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
@@ -30,4 +33,4 @@ def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
 
 def emit_support(name: str, target: Target) -> Builder:
     """A function that kernels share, which its name describes in full."""
-    return LAUNCHER_FUNCTIONS[name](target) if name in LAUNCHER_FUNCTIONS else emit_tile(Tile.named(name), target)
+    return _SUPPORT[name](target) if name in _SUPPORT else emit_tile(Tile.named(name), target)

@@ -3,31 +3,32 @@
 for each block of columns, and range of rows, that is this thread's:
     for each block of the depth:
         pack the right operand's block into panels
-        for each tile of rows:
-            for each panel:
+        for each band of rows:
+            for each tile of its rows, and each panel:
                 run the register tile
-            if that was the last of the depth: run the kernel's statements on the tile's sums
+            if that was the last of the depth: run the kernel's statements on the band's sums
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from lampwork.codegen.cpu import elements, memory
-from lampwork.codegen.cpu.epilogue import finish_rows
+from lampwork.codegen.cpu.epilogue import finish_flipped, finish_rows
 from lampwork.codegen.cpu.expressions import evaluate
-from lampwork.codegen.cpu.factors import RowTile, row_tile
+from lampwork.codegen.cpu.factors import Rows, rows_of
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.tile import UNROLL
+from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import I8, Cell, Value
 from lampwork.codegen.cpu.walks import Range, Tail, walk
-from lampwork.ir.index import never_negative, product
-from lampwork.ir.loops import Blocking, Guard, Loops, Product, elements_in
+from lampwork.ir.index import Axis, estimate, never_negative, product
+from lampwork.ir.loops import Blocking, Element, Guard, Loops, Product, elements_in
 from lampwork.ir.loops import walk as parts_of
-from lampwork.schedule.accesses import lane_stride
+from lampwork.schedule.accesses import lane_stride, transposing_stride
 from lampwork.schedule.machine import CACHE_LINE
 
 
@@ -59,16 +60,16 @@ class _Product:
             end_step = b.lesser(first_step + blocking.depth, steps)
             self._pack(task, (first_step, end_step))
             fetched = Cell(end_step)
-            with b.loop(task.tiles[1], start=task.tiles[0], carry=[fetched]) as tile:
-                first_row = tile * self._tile_rows
-                count = b.lesser(rows - first_row, self._tile_rows)
-                left = row_tile(
-                    task.point, self._core.left, first_row, count, first_step * taps, (end_step - first_step) * taps
-                )
-                sums = self._sums(0 if self._in_one_block else (tile - task.tiles[0]) * self._tile_rows)
-                self._multiply(task, left, sums, resume=first_step > 0, fetched=fetched, end_step=end_step)
+            top, bottom = task.tiles[0] * self._tile_rows, b.lesser(task.tiles[1] * self._tile_rows, rows)
+            with b.loop(bottom, start=top, step=blocking.band, carry=[fetched]) as first_row:
+                count, depth = b.lesser(bottom - first_row, blocking.band), (end_step - first_step) * taps
+                band = rows_of(task.point, self._core.left, first_row, count, first_step * taps, depth)
+                kept = 0 if self._in_one_block else first_row - top
+                height = count if blocking.band > self._tile_rows else 1
+                with b.loop(height, step=self._tile_rows, carry=[fetched]) as row:
+                    self._multiply(task, band.tile(row), self._sums(row + kept), first_step > 0, fetched, end_step)
                 with b.when(end_step >= steps):
-                    finish_rows(task.point, self._core, (first_row, count), task.panels, sums, self._sums_stride)
+                    self._finish(task, (first_row, count), self._sums(kept))
 
     @contextmanager
     def _tasks(self) -> Iterator[_Task]:
@@ -113,27 +114,51 @@ class _Product:
     def _pack(self, task: _Task, steps: Range) -> None:
         b, core, taps = self._b, self._core, self._frame.size(self._taps.volume)
 
-        def pack(point: Point, step: Value, tap: Value) -> None:
-            assert point.vector_number is not None
-            destination = self._panel(point.vector_number - task.panels[0], tap)
-            destination = b.offset(destination, self._scalar, (step - steps[0]) * taps * self._width)
-            b.store(destination, b.splat(evaluate(point, core.right), self._width))
-
+        if (stride := transposing_stride(core.right, core.columns, core.depth[0])) is not None and not self._taps.axes:
+            assert isinstance(core.right, Element)
+            with b.loop(task.panels[1], start=task.panels[0]) as number:
+                first = task.point.at(core.columns, number * self._width).at(core.depth[0], steps[0])
+                count = b.lesser(self._frame.size(core.columns.extent) - number * self._width, self._width)
+                source, destination = memory.address(first, core.right), self._panel(number - task.panels[0])
+                transpose(
+                    source, self._frame.size(stride), destination, b.constant(self._width), count, steps[1] - steps[0]
+                )
+            return
         guarded = any(isinstance(part, Guard) for part in parts_of(core.right))
         if guarded or any(
             lane_stride(element.offset, core.columns) not in (0, 1) for element in elements_in(core.right)
         ):
-            # Channels innermost, so that a convolution works out its masks and lane offsets once for them all.
             for panel in walk(task.point, self._columns, task.panels, tail=Tail.ALWAYS_MASKED):
-                with b.loop(taps) as tap, b.loop(steps[1], start=steps[0]) as step:
-                    pack(panel.at_ordinal(self._taps.axes, tap).at(core.depth[0], step), step, tap)
+                self._pack_taps(panel, task, steps)
         else:
             with b.loop(steps[1], start=steps[0]) as step, b.loop(taps) as tap:
                 at_step = task.point.at(core.depth[0], step).at_ordinal(self._taps.axes, tap)
                 for panel in walk(at_step, self._columns, task.panels):
-                    pack(panel, step, tap)
+                    self._pack_vector(panel, task, step - steps[0], tap)
 
-    def _multiply(self, task: _Task, left: RowTile, sums: Value, resume: Value, fetched: Cell, end_step: Value) -> None:
+    def _pack_taps(self, panel: Point, task: _Task, steps: Range) -> None:
+        """The longest axis, a convolution's channels, goes innermost, so that its steps share masks and offsets."""
+        b, size, depth = self._b, self._frame.size, self._core.depth
+        ranges = {axis: steps if axis == depth[0] else (b.constant(0), size(axis.extent)) for axis in depth}
+        places: dict[Axis, Value] = {}
+        with ExitStack() as loops:
+            for axis in sorted(depth, key=lambda axis: estimate(axis.extent)):
+                places[axis] = loops.enter_context(b.loop(ranges[axis][1], start=ranges[axis][0]))
+                panel = panel.at(axis, places[axis])
+            tap = b.constant(0)
+            for axis in depth[1:]:
+                tap = tap * size(axis.extent) + places[axis]
+            self._pack_vector(panel, task, places[depth[0]] - steps[0], tap)
+
+    def _pack_vector(self, point: Point, task: _Task, step: Value, tap: Value) -> None:
+        assert point.vector_number is not None
+        b, taps = self._b, self._frame.size(self._taps.volume)
+        destination = b.offset(
+            self._panel(point.vector_number - task.panels[0], tap), self._scalar, step * taps * self._width
+        )
+        b.store(destination, b.splat(evaluate(point, self._core.right), self._width))
+
+    def _multiply(self, task: _Task, left: Rows, sums: Value, resume: Value, fetched: Cell, end_step: Value) -> None:
         b, (first, end) = self._b, task.panels
         with b.loop(end - first, carry=[fetched]) as number:
             ahead = None
@@ -154,6 +179,12 @@ class _Product:
                 panel_number=first + number,
                 ahead=ahead,
             )
+
+    def _finish(self, task: _Task, rows: tuple[Value, Value], sums: Value) -> None:
+        if (flipped := self._blocking.flipped) is None:
+            finish_rows(task.point, self._core, rows, task.panels, sums, self._sums_stride)
+        else:
+            finish_flipped(task.point, self._core, rows, task.panels, sums, self._sums_stride, flipped)
 
     def _prefetch_right(self, task: _Task, fetched: Cell, end_step: Value) -> None:
         """Asks for a few more rows of the block that will be packed next."""

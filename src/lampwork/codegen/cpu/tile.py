@@ -7,6 +7,7 @@ It is a function of its own, shared by all kernels, so that its long unrolled bo
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 from lampwork.codegen.cpu import elements
@@ -14,8 +15,6 @@ from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.values import BOOL, I8, I64, POINTER, Cell, Value
 from lampwork.ir.dtypes import DType
-
-import os
 
 UNROLL = int(os.environ.get("UNROLL", 4))
 TILE_PREFIX = "lampwork_tile_"

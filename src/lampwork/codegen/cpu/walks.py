@@ -65,6 +65,16 @@ def walk(
             yield from _along(point.at_ordinal(rows, row), last, loops.width, within, tail, carry)
 
 
+def stretch(point: Point, axis: Axis, first: Value, length: Value, width: int) -> Iterator[tuple[Point, Value]]:
+    """Vectors over a stretch of an axis that may start anywhere, each with its distance from that start."""
+    b, start = point.b, Axis(axis.name + ".first", axis.extent)
+    whole = length - length % width
+    with b.loop(whole, step=width) as offset:
+        yield point.vector(axis, start, first + offset, 1, width), offset
+    with b.when(whole < length):
+        yield point.vector(axis, start, first + whole, 1, width, live=length - whole), whole
+
+
 def _along(point: Point, axis: Axis, width: int, part: Range, tail: Tail, carry: Sequence[Cell]) -> Iterator[Point]:
     b, (first, end) = point.b, part
     extent, counter = point.frame.size(axis.extent), Axis(axis.name + ".vector", ceil_div(axis.extent, width))
