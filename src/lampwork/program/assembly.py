@@ -15,10 +15,22 @@ from torch import fx
 
 from lampwork import normal_form
 from lampwork.errors import CheckFailed
-from lampwork.ir.index import Formula, Index, Symbol, Variable, never_negative, substitute, symbols, variables
+from lampwork.ir.index import (
+    Formula,
+    Index,
+    Symbol,
+    Variable,
+    estimate,
+    never_negative,
+    product,
+    substitute,
+    symbols,
+    variables,
+)
 from lampwork.normal_form import TensorSpec
 from lampwork.partition import Block, TorchCall
 from lampwork.program import tensors
+from lampwork.runtime.arena import HUGE_PAGE
 from lampwork.runtime.native import NativeProgram
 
 
@@ -133,7 +145,10 @@ class _Writer:
         addresses = [self._address(self._readable(node := block.inputs[p], node in written), node) for p in plan.inputs]
         for node in block.outputs:
             self._conformed[node] = self._define(node)
-            self._lines.append(f"{self._names[node]} = {self._global(tensors.allocate)}({self._layout(node)})")
+            spec = node.meta["spec"]
+            large = estimate(product(spec.shape)) * spec.dtype.itemsize >= 2 * HUGE_PAGE
+            allocate = self._global(tensors.allocate_large if large else tensors.allocate)
+            self._lines.append(f"{self._names[node]} = {allocate}({self._layout(node)})")
         addresses += [self._address(self._names[block.outputs[p]], block.outputs[p]) for p in plan.outputs]
         if plan.steps:
             sizes = ", ".join(map(self._size, plan.symbols))

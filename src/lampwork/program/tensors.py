@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lampwork.errors import LampworkError
+from lampwork.runtime.arena import prefer_huge_pages
 
 _NOTHING = ctypes.create_string_buffer(256)
 # For a tensor that has turned out empty. A load that has moved out of an empty loop may still read its first element.
@@ -20,6 +21,13 @@ def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dt
 
 # The private one skips the dispatcher, which is most of the time of a small call. It does not import Dynamo.
 allocate: Callable[..., torch.Tensor] = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
+
+
+def allocate_large(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """For a tensor that may well get fresh pages from the system, whose faults can cost more than its kernel."""
+    tensor = allocate(shape, strides, dtype)
+    prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def note_writes(*tensors: torch.Tensor) -> None:

@@ -21,6 +21,7 @@ class Dependencies:
         """Groups are added in an order in which they can run."""
         touched = [element.buffer for element in group.loaded()] + group.written()
         self._link(group, {self.writer[buffer] for buffer in touched if buffer in self.writer}, set(), self._added)
+        self.writer.update(dict.fromkeys(group.written(), group))
         self._added += 1
 
     def _link(self, group: Group, needs: set[Group], feeds: set[Group], place: int) -> None:
@@ -29,7 +30,6 @@ class Dependencies:
             self._feeds[other].add(group)
         for other in feeds:
             self.needs[other].add(group)
-        self.writer.update(dict.fromkeys(group.written(), group))
 
     def remove(self, group: Group) -> None:
         for other in self.needs.pop(group):
@@ -46,6 +46,7 @@ class Dependencies:
         self.remove(producer)
         self.remove(consumer)
         self._link(merged, needs, feeds, place)
+        self.writer.update({buffer: merged for buffer in merged.written() if self.writer[buffer] in pair})
 
     def adjacent(self, producer: Group, consumer: Group) -> bool:
         """Whether no third group must run between the two."""

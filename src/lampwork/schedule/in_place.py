@@ -29,8 +29,8 @@ def write_in_place(work: Work, dependencies: Dependencies) -> list[Group]:
         producer = dependencies.writer[value]
         [writer] = [statement for statement in producer.statements if statement.stored.buffer is value]
         if writer.kind == "scatter":
-            [copying] = [group for group in dependencies.needs[producer] if value in group.written()] or [None]
-            if copying is None or not _copies(copying, target) or producer in readers[target]:
+            [copying] = [group for group in dependencies.needs[producer] if value in group.written()]
+            if not _only_copies(copying, target) or producer in readers[target]:
                 return False
             if value.home is not Home.ARENA or not dependencies.put_before(
                 gated | readers[target] - {copying}, producer
@@ -54,12 +54,10 @@ def write_in_place(work: Work, dependencies: Dependencies) -> list[Group]:
     return [write for write in work.writes if not absorbed(write.statements[0])]
 
 
-def _copies(group: Group, source: Buffer) -> bool:
-    [statement] = group.statements
-    return (
-        statement.value == Element(source, statement.stored.subscripts)
-        and source.shape == statement.stored.buffer.shape
-    )
+def _only_copies(group: Group, source: Buffer) -> bool:
+    [first, *others] = group.statements
+    whole = source.shape == first.stored.buffer.shape
+    return whole and not others and first.value == Element(source, first.stored.subscripts)
 
 
 def _reads_only_what_it_writes(group: Group, writer: Statement, target: Buffer) -> bool:

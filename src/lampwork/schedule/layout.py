@@ -141,7 +141,11 @@ def loop_order(axes: tuple[Axis, ...], group: Group) -> tuple[Axis, ...]:
             if access.element.buffer.strides is not None:
                 for pair, weight in _outside_of(access.element.offset, axes):
                     votes[pair] += weight * (3 if access.stores else 2)
-    return tuple(sorted(axes, key=cmp_to_key(lambda a, b: votes[b, a] - votes[a, b])))
+
+    def outer_first(a: Axis, b: Axis) -> int:
+        return votes[b, a] - votes[a, b]
+
+    return tuple(sorted(axes, key=cmp_to_key(outer_first)))
 
 
 @lru_cache(maxsize=1024)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.index import Axis, estimate, stride_along
-from lampwork.ir.loops import Home, Loops, Stage, Statement, arithmetic_cost, indices_in, substituting
+from lampwork.ir.loops import Buffer, Home, Loops, Stage, Statement, arithmetic_cost, indices_in, substituting
 from lampwork.schedule.accesses import CONTIGUOUS, EVERY_OTHER, accesses_of
 from lampwork.schedule.coordinates import ordinal
 from lampwork.schedule.groups import volume
@@ -20,7 +20,7 @@ _ACROSS_LANES = 12  # cycles to combine the lanes of an accumulator
 def into_stages(statements: Sequence[Statement]) -> list[Stage]:
     """Puts each statement in the first stage with its inner axes by which all that it reads is ready."""
     stages: list[list[Statement]] = []
-    written = {}
+    written: dict[Buffer, tuple[int, Statement]] = {}
     for statement in statements:
         earliest = 0
         for element in statement.loaded:

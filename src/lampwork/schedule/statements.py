@@ -90,8 +90,8 @@ class _Writer:
 
     def _compute(self, node: ir.Node, buffer: Buffer) -> Buffer:
         if isinstance(node.op, ir.Scatter):
+            # This copy fuses into whatever computes the base.
             self._groups.append(self._assignment(node.args[0], buffer))
-            self._groups[-1].sealed = True
         self._note(node)
         match node.op:
             case ir.Reduce() | ir.Scan():
@@ -293,7 +293,8 @@ def _exact_division(axes: tuple[Axis, ...], statement: Statement) -> tuple[Axis,
     for index in indices_in(statement.value):
         for atom in binaries(index):
             axis, divisor = atom.left, atom.right
-            divides = not isinstance(atom, Maximum) and isinstance(axis, Axis) and axis in axes
-            if divides and never_negative(divisor - 1) and axis.extent != divisor and axis.extent % divisor == 0:
+            if isinstance(atom, Maximum) or not isinstance(axis, Axis) or axis not in axes:
+                continue
+            if never_negative(divisor - 1) and axis.extent != divisor and axis.extent % divisor == 0:
                 return axis, divisor
     return None

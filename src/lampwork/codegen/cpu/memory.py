@@ -93,7 +93,7 @@ class _Place:
             high = [(width + lane) // 2 if lane % 2 else width for lane in range(width)]
             masks = [_usable(b.shuffle(held, off, picks)) for picks in (low, high)]
         halves = [self._read(self._pointer(first + skip), width, m) for skip, m in zip((0, width - 1), masks)]
-        return b.shuffle(*halves, [2 * lane + (2 * lane >= width) for lane in range(width)])
+        return b.shuffle(halves[0], halves[1], [2 * lane + (2 * lane >= width) for lane in range(width)])
 
     def _gather(self, mask: Value | None) -> Value:
         return self._b.from_lanes([self._read(pointer, 1) for pointer in self._lane_pointers(mask)])

@@ -37,7 +37,10 @@ def emit_transpose(target: Target) -> Builder:
             upper, lower = in_halves(r0, r1, picks), in_halves(r2, r3, picks)
             write(row, column + 2 * pair, in_halves(upper, lower, [0, 1, 8, 9]))
             write(row, column + 2 * pair + 1, in_halves(upper, lower, [2, 3, 10, 11]))
-    with b.loop(rows, start=b.select(whole_columns < columns, 0, whole_rows)) as row:
-        with b.loop(columns, start=b.select(row < whole_rows, whole_columns, 0)) as column:
-            write(row, column, read(row, column, 1))
+    first_row = b.select(whole_columns < columns, 0, whole_rows)
+    with (
+        b.loop(rows, start=first_row) as row,
+        b.loop(columns, start=b.select(row < whole_rows, whole_columns, 0)) as column,
+    ):
+        write(row, column, read(row, column, 1))
     return b
