@@ -223,6 +223,7 @@ class Factor:
     depth: Axis
     copy: Buffer | None = None
     copy_along: Axis | None = None
+    depth_block: Index = 1  # each copy starts at a multiple of this
 
     def rewritten(self, change: Rewrite) -> Factor:
         return replace(self, value=change(self.value))

@@ -14,6 +14,7 @@ from lampwork.ir.index import (
     Maximum,
     Variable,
     binaries,
+    dense_strides,
     never_negative,
     product,
     substitute,
@@ -157,8 +158,13 @@ class _Writer:
             source = _fresh(image)
             self._groups.append(self._assignment(image, source))
         read_image = partial(Element, source) if source else partial(self._read, image)
-        strides = self._buffers[weight].strides if weight in self._buffers else None
-        group = ConvolutionWriter(node, op, buffer, read_image, partial(self._read, weight), strides).group()
+        filters = self._buffers.get(weight)
+        if filters is None and not isinstance(weight.op, ir.Cast) and product(weight.shape[2:]) != 1:
+            # Flipped or transposed filters, as a gradient has, would be gathered for every block of positions.
+            filters = Buffer(weight.shape, weight.dtype, strides=dense_strides(weight.shape))
+            self._groups.append(self._assignment(weight, filters))
+        read_weight = partial(Element, filters) if filters else partial(self._read, weight)
+        group = ConvolutionWriter(node, op, buffer, read_image, read_weight, filters and filters.strides).group()
         group.origins = self._take_origins()
         return group
 

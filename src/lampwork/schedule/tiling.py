@@ -23,12 +23,14 @@ from lampwork.ir.loops import (
     Element,
     Expr,
     Factor,
+    Guard,
     Home,
     Product,
     Statement,
     Streaming,
     elements_in,
     substituting,
+    walk,
 )
 from lampwork.schedule.accesses import CONTIGUOUS, TRANSPOSED, Access, accesses_in, accesses_of, transposing_stride
 from lampwork.schedule.groups import Group
@@ -75,12 +77,12 @@ def _cycles(core: Product, epilogue: list[Access], machine: Machine) -> float:
     if not _is_dense(core.left):
         multiplying *= 1.15  # a line for each step, which nothing prefetches
     transposes = transposing_stride(core.right, core.columns, core.depth[0]) is not None
-    reading = TRANSPOSED if transposes else _vector_cost(list(accesses_in(core.right)), core.columns)
+    reading = TRANSPOSED if transposes else _reading_cost(core.right, core.columns)
     packing = 2 * vectors * depth * (1 + reading)
     copying = 0.0
     if (along := _copy_direction(core.left, depth, machine)) is not None:
         passes = -(-columns // (_MOST_PANELS * machine.panel_width(core.right.dtype)))
-        copying = passes * rows * depth / lanes * (4 + 2 * _vector_cost(list(accesses_in(core.left.value)), along))
+        copying = passes * rows * depth / lanes * (4 + 2 * _reading_cost(core.left.value, along))
     return multiplying + packing + copying + rows * vectors * min(_finishing_costs(core, epilogue))
 
 
@@ -108,6 +110,11 @@ def _streaming_axis(core: Product, machine: Machine) -> Axis | None:
     return next((axis for axis in long_axes if stride_along(stored.offset, axis) == 1), None)
 
 
+def _reading_cost(operand: Expr, axis: Axis) -> int:
+    guards = sum(len(part.conditions) for part in walk(operand) if isinstance(part, Guard))
+    return guards // 2 + _vector_cost(list(accesses_in(operand)), axis)
+
+
 def _vector_cost(accesses: list[Access], axis: Axis) -> int:
     """A buffer that has no layout yet is taken to get the one that suits."""
     return sum(CONTIGUOUS if access.element.buffer.strides is None else access.cost(axis) for access in accesses)
@@ -125,7 +132,8 @@ def _copy_direction(factor: Factor, depth: int, machine: Machine) -> Axis | None
             # Each step of a strided tile takes a line, and a stride of many lines reaches only some of the cache.
             lines_apart = step // CACHE_LINE if step % CACHE_LINE == 0 else 1
             crowding = min(lines_apart & -lines_apart, 64) or 1
-            if step < CACHE_LINE or depth * CACHE_LINE * crowding <= machine.l1_bytes:
+            stays_near = depth * CACHE_LINE * crowding <= machine.l1_bytes and depth * step <= machine.l2_bytes
+            if step < CACHE_LINE or stays_near:
                 return None
     accesses = list(accesses_in(value))
     return min((factor.depth, factor.rows), key=lambda axis: _vector_cost(accesses, axis))
@@ -151,7 +159,8 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
 
     # The packed block stays in the second-level cache while the left operand streams past it.
     budget = machine.l2_bytes * 3 // 4
-    deepest = budget // (min(all_panels, _PANELS_PER_ROW_TILE) * panel_row_bytes)
+    copies = _copy_direction(core.left, estimate(core.left.depth.extent), machine) is not None
+    deepest = budget // (min(all_panels, _MOST_PANELS if copies else _PANELS_PER_ROW_TILE) * panel_row_bytes)
     if streams := _streams(core.right, core, machine):
         # Long runs of each row, and room for the block being prefetched. With many rows, fetching matters less.
         few_rows = estimate(core.left.rows.extent) <= 2 * _STREAMED_DEPTH
@@ -207,7 +216,7 @@ def _placed(factor: Factor, depth: Index, machine: Machine, reused_depth: int, b
     if along is None:
         return factor
     shape = (band, depth + 16) if along == factor.depth else (depth, round_up(band, 8))
-    return replace(factor, copy=_scratch(shape, factor.value.dtype), copy_along=along)
+    return replace(factor, copy=_scratch(shape, factor.value.dtype), copy_along=along, depth_block=depth)
 
 
 def _even_block(extent: Index, most: int, multiple: int) -> int:

@@ -111,9 +111,10 @@ def rows_of(point: Point, factor: Factor, first_row: Value, count: Value, first_
     (line, first_line, lines), (along, first, length) = (
         (rows, steps) if factor.copy_along == factor.depth else (steps, rows)
     )
+    aligned = along == factor.depth and factor.depth_block % 8 == 0
     with b.loop(lines) as number:
         destination = b.offset(start, scalar, number * point.frame.size(pitch))
-        for vector, offset in stretch(point.at(line, first_line + number), along, first, length, 8):
+        for vector, offset in stretch(point.at(line, first_line + number), along, first, length, 8, aligned=aligned):
             b.store(b.offset(destination, scalar, offset), b.splat(evaluate(vector, factor.value), vector.width))
     row_stride, depth_stride = (pitch, 1) if along == factor.depth else (1, pitch)
     return Rows(point, factor, start, row_stride, depth_stride, count, depth)

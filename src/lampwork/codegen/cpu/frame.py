@@ -22,7 +22,7 @@ class Frame:
     def __init__(self, kernel: Kernel, name: str, target: Target) -> None:
         self.kernel = kernel
         self.b = b = Builder(target, name, KERNEL_PARAMETERS)
-        arguments, scratch, self._thread, self._threads, self._team = b.parameters
+        arguments, scratch, self._thread, self.threads, self._team = b.parameters
         self.written = {statement.stored.buffer for stage in kernel.stages for statement in stage.statements}
         self.sizes: dict[Variable, Value] = {
             symbol: b.load(b.offset(arguments, I64, number), I64)
@@ -39,7 +39,7 @@ class Frame:
 
     def share(self, count: Value) -> tuple[Value, Value]:
         """This thread's part of `range(count)`."""
-        return count * self._thread // self._threads, count * (self._thread + 1) // self._threads
+        return count * self._thread // self.threads, count * (self._thread + 1) // self.threads
 
     def barrier(self) -> None:
-        self.b.call(BARRIER, VOID, self._team, self._threads)
+        self.b.call(BARRIER, VOID, self._team, self.threads)

@@ -83,14 +83,16 @@ class _Product:
         first, end = self._frame.share(size(product([axis.extent for axis in core.batch])) * panels * tiles)
         with b.when(first < end):
             blocks = b.ceil_div(panels, self._blocking.panels)
-            block_panels = b.ceil_div(panels, blocks)
+            if self._blocking.streams_right:
+                # Two threads in one block would each fetch and pack all of it.
+                blocks = b.lesser(b.ceil_div(blocks, self._frame.threads) * self._frame.threads, panels)
 
             def block_of(pair: Value) -> Value:
-                return pair // tiles // panels * blocks + pair // tiles % panels // block_panels
+                return pair // tiles // panels * blocks + ((pair // tiles % panels + 1) * blocks - 1) // panels
 
             with b.loop(block_of(end - 1) + 1, start=block_of(first)) as block:
-                member, first_panel = block // blocks, block % blocks * block_panels
-                count = b.lesser(panels - first_panel, block_panels)
+                member, first_panel = block // blocks, block % blocks * panels // blocks
+                count = (block % blocks + 1) * panels // blocks - first_panel
                 before = (member * panels + first_panel) * tiles
                 first_tile = b.ceil_div(b.greater(first - before, 0), count)
                 end_tile = b.lesser(b.ceil_div(end - before, count), tiles)

@@ -65,14 +65,19 @@ def walk(
             yield from _along(point.at_ordinal(rows, row), last, loops.width, within, tail, carry)
 
 
-def stretch(point: Point, axis: Axis, first: Value, length: Value, width: int) -> Iterator[tuple[Point, Value]]:
-    """Vectors over a stretch of an axis that may start anywhere, each with its distance from that start."""
-    b, start = point.b, Axis(axis.name + ".first", axis.extent)
-    whole = length - length % width
+def stretch(
+    point: Point, axis: Axis, first: Value, length: Value, width: int, *, aligned: bool = False
+) -> Iterator[tuple[Point, Value]]:
+    """Vectors over a stretch of an axis, each with its distance from the start.
+
+    Knowing that the start is `aligned` to a whole vector can show that reshaped subscripts are contiguous.
+    """
+    b, scale = point.b, width if aligned else 1
+    counter, whole = Axis(axis.name + ".part", ceil_div(axis.extent, scale)), length - length % width
     with b.loop(whole, step=width) as offset:
-        yield point.vector(axis, start, first + offset, 1, width), offset
+        yield point.vector(axis, counter, (first + offset) // scale, scale, width), offset
     with b.when(whole < length):
-        yield point.vector(axis, start, first + whole, 1, width, live=length - whole), whole
+        yield point.vector(axis, counter, (first + whole) // scale, scale, width, live=length - whole), whole
 
 
 def _along(point: Point, axis: Axis, width: int, part: Range, tail: Tail, carry: Sequence[Cell]) -> Iterator[Point]:
