@@ -17,10 +17,8 @@ from contextlib import closing
 
 import torch
 
-from fuzz.generate import random_program
 from fuzz.shrink import shrink
 from fuzz.trial import Worker
-from lampwork.codegen.cpu.target import runnable_targets
 
 
 def main():
@@ -34,14 +32,16 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     deadline, tally = time.monotonic() + options.seconds, Counter()
-    with tempfile.TemporaryDirectory() as cache, closing(Worker()) as attempt:
+    with tempfile.TemporaryDirectory() as cache, closing(Worker()) as worker:
         os.environ["LAMPWORK_CACHE_DIR"] = cache
         for seed in itertools.islice(itertools.count(options.seed), options.programs):
-            program = random_program(random.Random(seed), runnable_targets(), options.symbolic)
-            outcome = attempt(program)
+            if (program := worker.generate(seed, options.symbolic)) is None:
+                tally["crashed eager"] += 1
+                continue
+            outcome = worker.attempt(program)
             tally["failed" if outcome.fault else "agreed" if outcome.native else "ran no kernel"] += 1
             if outcome.fault:
-                program, outcome = shrink(program, outcome, attempt, options.shrink)
+                program, outcome = shrink(program, outcome, worker.attempt, options.shrink)
                 print(f"# Seed {seed}\n{program}{outcome.fault}\n", flush=True)
             if time.monotonic() > deadline:
                 break

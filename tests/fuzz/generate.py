@@ -1,6 +1,7 @@
 """Writes a random program."""
 
 from dataclasses import replace
+from random import Random
 
 from fuzz import blocks  # noqa: F401
 from fuzz.draft import Draft, Unsuitable
@@ -8,7 +9,8 @@ from fuzz.program import Program
 from fuzz.rules import RULES
 
 
-def random_program(random, targets, symbolic_share=0.2):
+def random_program(seed, targets, symbolic_share):
+    random = Random(seed)
     d = Draft(random, size_sets=3 if random.random() < symbolic_share else 1)
     # Leaving rules out at random makes programs that are dense in the others.
     rules = random.sample(list(RULES), random.randint(3, len(RULES)))

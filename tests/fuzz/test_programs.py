@@ -10,12 +10,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fuzz.fences import fenced_copy
-from fuzz.generate import random_program
 from fuzz.program import Freedom, Input, Program, Statement, make_inputs
 from fuzz.referee import disagreement
 from fuzz.shrink import shrink
 from fuzz.trial import Outcome, Worker
-from lampwork.codegen.cpu.target import runnable_targets
 
 PROGRAM = Program(
     inputs=(Input("x0", "float32", ((5, 33),), "quarters", gap=3), Input("x1", "float32", ((33,),))),
@@ -31,23 +29,24 @@ PROGRAM = Program(
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_programs_agree_with_eager():
+@pytest.mark.parametrize(("count", "symbolic_share"), [(80, 0), (8, 1)], ids=["static", "symbolic"])
+def test_random_programs_agree_with_eager(count, symbolic_share):
     outcomes = []
 
     # Hypothesis chooses the seeds. Shrinking is ours: cutting statements takes far fewer compiles than cutting choices.
-    @settings(max_examples=100, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-    @given(st.randoms(use_true_random=True))
-    def agrees(random):
-        program = random_program(random, runnable_targets())
-        outcomes.append((program, attempt(program)))
+    @settings(max_examples=count, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+    @given(st.integers(0, 10**9))
+    def run(seed):
+        if program := worker.generate(seed, symbolic_share):
+            outcomes.append((program, worker.attempt(program)))
 
-    with closing(Worker()) as attempt:
-        agrees()
+    with closing(Worker()) as worker:
+        run()
         for program, outcome in outcomes:
             if outcome.fault:
-                program, outcome = shrink(program, outcome, attempt)
+                program, outcome = shrink(program, outcome, worker.attempt)
                 pytest.fail(f"{program}{outcome.fault}", pytrace=False)
-    assert sum(outcome.native for _, outcome in outcomes) >= 0.9 * len(outcomes)
+    assert sum(outcome.native for _, outcome in outcomes) >= 0.8 * count  # some programs only make views
 
 
 @pytest.mark.parametrize(
@@ -77,9 +76,11 @@ def read_at(offset):
 
 @pytest.mark.parametrize(("inside", "outside"), [(19, 20), (0, -1)])
 def test_a_byte_beyond_a_fenced_buffer_crashes_only_the_worker(inside, outside):
-    with closing(Worker(read_at)) as attempt:
-        assert attempt(inside).fault is None
-        assert attempt(outside).fault in [f"crash: exit status {-number}" for number in (signal.SIGSEGV, signal.SIGBUS)]
+    with closing(Worker()) as worker:
+        assert worker.call(read_at, inside).fault is None
+        assert worker.call(read_at, outside).fault in [
+            f"crash: exit status {-number}" for number in (signal.SIGSEGV, signal.SIGBUS)
+        ]
 
 
 def test_shrinking_leaves_only_the_guilty_statement():

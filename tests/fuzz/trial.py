@@ -11,8 +11,10 @@ import torch
 
 import lampwork
 from fuzz.fences import fenced_copy, fenced_runtime
+from fuzz.generate import random_program
 from fuzz.program import make_inputs
 from fuzz.referee import disagreement
+from lampwork.codegen.cpu.target import runnable_targets
 from lampwork.frontend import building
 
 HANG_SECONDS = 300
@@ -59,29 +61,39 @@ def describe(error):
     return f"{type(error).__name__}{where}: {error}\n{''.join(traceback.format_list(frames[-3:]))}"
 
 
-def serve(connection, action):
+def serve(connection):
     faulthandler.enable()
     warnings.simplefilter("ignore")
     building.raise_internal_errors = True
-    while (program := connection.recv()) is not None:
-        connection.send(action(program))
+    torch.set_num_threads(1)
+    while True:
+        function, arguments = connection.recv()
+        connection.send(function(*arguments))
         lampwork.reset()
 
 
 class Worker:
-    """Runs trials in a child process, and starts another when one dies."""
+    """Calls functions in a child process, and starts another when one dies."""
 
-    def __init__(self, action=try_program):
-        self.action, self.process = action, None
+    def __init__(self):
+        self.process = None
 
-    def __call__(self, program):
+    def generate(self, seed, symbolic_share):
+        """None if eager PyTorch crashed on the program, as a few of its convolutions do."""
+        result = self.call(random_program, seed, runnable_targets(), symbolic_share)
+        return None if isinstance(result, Outcome) else result
+
+    def attempt(self, program):
+        return self.call(try_program, program)
+
+    def call(self, function, *arguments):
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.connection, theirs = context.Pipe()
-            self.process = context.Process(target=serve, args=(theirs, self.action), daemon=True)
+            self.process = context.Process(target=serve, args=(theirs,), daemon=True)
             self.process.start()
             theirs.close()
-        self.connection.send(program)
+        self.connection.send((function, arguments))
         if not self.connection.poll(HANG_SECONDS):
             self.close()
             return Outcome("hang: no answer")
