@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 
 from lampwork.codegen.cpu import launcher
 from lampwork.codegen.cpu.target import host_target
-from lampwork.errors import CheckFailed
+from lampwork.errors import CheckFailed, LampworkError
 from lampwork.runtime import threads
 from lampwork.runtime.arena import idle_arenas, take_arena
 from lampwork.runtime.code_store import Function, load_support
@@ -20,6 +20,10 @@ from lampwork.runtime.plan import Plan
 _WORK_WORTH_THREADS = 1 << 18
 
 Runner = Callable[..., None]
+
+
+class FreedStorage(LampworkError, RuntimeError):
+    """Not to be answered by running the call in PyTorch, which would crash."""
 
 
 class NativeProgram:
@@ -46,7 +50,7 @@ def _runner(plan: Plan, table: array[int], functions: Mapping[str, Function], si
 
     def run(*addresses: int, _alive: object = (table, numbers, functions)) -> None:
         if 0 in addresses:
-            raise RuntimeError("A tensor has elements but no memory for them: its storage has been freed or resized.")
+            raise FreedStorage("A tensor has elements but no memory for them: its storage has been freed or resized.")
         count = threads.thread_count() if threaded else 1
         arena = take_arena(shared_bytes + count * bytes_per_thread)
         entry = alone if count == 1 else _threaded_entry()
