@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +15,11 @@ from lampwork.autodiff.nodes import ancestors, aten, is_random, is_view, operand
 from lampwork.autodiff.replay import evaluate, gradients_of, record_joint, run_node
 from lampwork.autodiff.stages import Program, StagedProgram, raising_as_eager
 from lampwork.autodiff.unused import without_absent_tangents
+from lampwork.autodiff.watched import Watched
 from lampwork.capture.recorder import is_ordinary
 from lampwork.capture.tensor_guards import is_intercepted
 from lampwork.capture.trace import Graph, Unsupported
-from lampwork.errors import CheckFailed, LampworkError
+from lampwork.errors import CheckFailed
 from lampwork.normal_form import TensorSpec
 from lampwork.settings import Budget
 
@@ -60,18 +60,23 @@ class TrainingProgram:
         self.without_tangent = [at for at, has in enumerate(has_tangent) if not has]
         self.with_gradient = [at for at, gradient in enumerate(joint.gradients) if gradient is not None]
         self._tangent_specs = [node.meta["spec"] for node in joint.tangents]
-        read_inside = ancestors(operand for node in self.results for operand in node.all_input_nodes)
-        self.inner = {
-            at: node
-            for at, node in enumerate(self._outputs)
-            if tracked_outputs[at] and node in read_inside and _owner(node).op != "placeholder"
-        }
+        self.inner = self._inner_outputs([node for node, tracked in zip(self._outputs, tracked_outputs) if tracked])
 
         halves = cut(joint, budget)
         self.saved_bytes = halves.saved_bytes
         self.forward = compiler(halves.forward, False) or halves.forward.to_module()
         self._backward = halves.backward
         self._backwards: dict[tuple[bool, ...], StagedProgram] = {}  # by which tangents are present
+
+    def _inner_outputs(self, outputs: list[fx.Node]) -> dict[fx.Node, list[int]]:
+        """Those that results are computed from, each with the positions of those results' tangents."""
+        inner = collections.defaultdict(list)
+        candidates = [node for node in dict.fromkeys(outputs) if _owner(node).op != "placeholder"]
+        for position, at in enumerate(self.with_tangent):
+            sources = ancestors(self.results[at].all_input_nodes)
+            for node in filter(sources.__contains__, candidates):
+                inner[node].append(position)
+        return dict(inner)
 
     def _confirm_tracking(self, inputs: Sequence[Any], has_tangent: list[bool], expected: Sequence[bool]) -> None:
         tracked = dict(zip(self.results, has_tangent)) | {node: inputs[at].requires_grad for at, node in self._passed}
@@ -93,7 +98,7 @@ class TrainingProgram:
         values = dict(zip(self.results, results)) | {node: inputs[at] for at, node in self._passed}
         for view in self._views:
             values[view] = run_node(view, values.__getitem__)
-        call.watched = {node: _Watched(values[node]) for node in self.inner.values()}
+        call.watched = {node: Watched(values[node]) for node in self.inner}
         return [values[node] for node in self._outputs]
 
     def backward(self, saved: list[Any], tangents: list[torch.Tensor | None]) -> list[Any]:
@@ -129,8 +134,11 @@ class Compiled(torch.autograd.Function):
         saved = list(ctx.saved_tensors) if ctx.saves else []
         ctx.maybe_clear_saved_tensors()
         tangents = [of_results[at] for at in call.program.with_tangent]
-        is_plain = not (torch.is_grad_enabled() or is_intercepted() or any(call.watched.values()))
-        if is_plain and all(map(_is_plain, tangents)):
+        is_watched = any(
+            watched.is_asked_for() and any(tangents[position] is not None for position in call.program.inner[node])
+            for node, watched in call.watched.items()
+        )
+        if not (is_watched or torch.is_grad_enabled() or is_intercepted()) and all(map(_is_plain, tangents)):
             if ctx.saves and not torch._C._autograd._get_current_graph_task_keep_graph():
                 call.inputs = ()
             return None, None, *call.program.backward(saved, tangents)
@@ -145,7 +153,7 @@ class _Call:
         self.random_state = randomness.random_state() if program.is_random else None
         # Not through `save_for_backward`, which would raise for an overwritten input even where nothing reads it.
         self.inputs = tuple([_kept(tensor, at in program.written) for at, tensor in enumerate(inputs)])
-        self.watched: dict[fx.Node, _Watched] = {}
+        self.watched: dict[fx.Node, Watched] = {}
 
     def backward_in_pytorch(self, tangents: list[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
         program = self.program
@@ -161,47 +169,14 @@ class _Call:
             # Aliases, so that the inputs' own hooks and histories take no part.
             inputs = [aten.alias.default(tensor) for tensor, _, _ in self.inputs]
 
-        def seen(node: fx.Node, value: Any) -> None:
-            if watched := self.watched.get(node):
-                watched.follow(value, is_also_used_outside=_owner(node) in given, is_alone=len(given) == 1)
+        def seen(node: fx.Node, value: Any) -> Any:
+            watched = self.watched.get(node)
+            return value if watched is None else watched.twin(value, is_also_used_outside=_owner(node) in given)
 
         with randomness.drawing_from(self.random_state):
             results = evaluate(program.graph, inputs, list(given), seen)
         tracked = [inputs[at] for at in program.with_gradient]
         return gradients_of(results, list(given.values()), tracked, again=torch.is_grad_enabled())
-
-
-class _Watched:
-    """A result that other results are computed from. True if the caller wants to see or change its gradient.
-
-    Autograd shows it only the gradient that comes from outside the call, and the rest must be shown to it here.
-    """
-
-    def __init__(self, result: torch.Tensor) -> None:
-        self._result = weakref.ref(result)
-        # The table that `register_hook` would make. It outlives the tensor.
-        self._hooks: dict[int, Callable[..., Any]] = collections.OrderedDict()
-        result._backward_hooks = self._hooks
-        result.grad_fn._register_hook_dict(result)  # type: ignore[union-attr]
-
-    def __bool__(self) -> bool:
-        return bool(self._hooks) or ((result := self._result()) is not None and result.retains_grad)
-
-    def follow(self, twin: torch.Tensor, *, is_also_used_outside: bool, is_alone: bool) -> None:
-        if is_also_used_outside:
-            if is_alone:
-                return
-            raise LampworkError(
-                "A result of a compiled call has a hook or retains its gradient, and the loss depends on it both "
-                "directly and through another result. Compute that other result outside the compiled code."
-            )
-        for hook in self._hooks.values():
-            twin.register_hook(hook)  # type: ignore[no-untyped-call]
-        twin.register_hook(self._retain)  # type: ignore[no-untyped-call]
-
-    def _retain(self, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and (result := self._result()) is not None and result.retains_grad:
-            result.grad = gradient.clone() if result.grad is None else result.grad + gradient
 
 
 def _kept(tensor: torch.Tensor, is_written: bool) -> tuple[torch.Tensor, torch.Tensor, int | None]:

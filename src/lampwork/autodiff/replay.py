@@ -36,23 +36,25 @@ def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
 
 
 def evaluate(
-    graph: Graph, inputs: Sequence[torch.Tensor], wanted: Sequence[fx.Node], seen: Callable[[fx.Node, Any], None]
-) -> list[torch.Tensor]:
-    """Runs a graph in PyTorch, without its writes. `seen` is told each value."""
+    graph: Graph, inputs: Sequence[torch.Tensor], wanted: Sequence[fx.Node], seen: Callable[[fx.Node, Any], Any]
+) -> list[Any]:
+    """Runs a graph in PyTorch, without its writes. `seen` is told each value, and gives what its readers get."""
     nodes = [node for node in graph.graph.nodes if node.op != "output" and not is_write(node)]
     last_reader = {operand: node for node in nodes for operand in (node, *node.all_input_nodes)}
-    kept, values = set(wanted), dict(zip(nodes, inputs))
+    found, values = dict.fromkeys(wanted), dict(zip(nodes, inputs))
     with torch.enable_grad(), torch._C._DisableAutocast():
         for node in nodes:
             if node.op == "get_attr":
                 values[node] = graph.constants[node.target]
             elif node.op == "call_function":
                 values[node] = run_node(node, values.__getitem__)
-            seen(node, values[node])
+            if node in found:
+                found[node] = values[node]
+            values[node] = seen(node, values[node])
             for operand in (node, *node.all_input_nodes):
-                if last_reader[operand] is node and operand not in kept:
+                if last_reader[operand] is node:
                     del values[operand]
-    return [values[node] for node in wanted]
+    return list(found.values())
 
 
 def gradients_of(
@@ -129,7 +131,7 @@ class _Replay:
         self._objection: str | None = None
         self._recorder = _LayoutRecorder(self._origin, self._object)
 
-    def seen(self, node: fx.Node, value: Any) -> None:
+    def seen(self, node: fx.Node, value: Any) -> Any:
         if node.meta.get("needs_no_history") and value.requires_grad:
             raise Unsupported("it writes to a tensor that requires grad, in a way that autograd doesn't follow")
         if isinstance(value, torch.Tensor):
@@ -137,6 +139,7 @@ class _Replay:
         for tensor in tensors_in(value):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.metadata["origin"] = node.meta.get("origin")
+        return value
 
     def pack(self, tensor: torch.Tensor) -> tuple[int, Any, torch.Tensor | None]:
         """Only positions and masks must keep their values, so this holds far less than a real step does."""

@@ -1,4 +1,4 @@
-"""Removes the dependences of a joint graph that would make the cut save a tensor whose values nothing reads."""
+"""Rewrites a joint graph so that the cut saves no tensor whose values nothing reads, and holds no needless one."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def simplify(joint: Joint) -> None:
                 _bypass(node, call(graph, aten._to_copy.default, (mask,), spec, node, dtype=spec.dtype))
             elif node.target is aten.native_dropout.default:
                 _split_dropout(joint, node)
+            elif node.target is aten.add.Tensor and len(node.all_input_nodes) == 2 and not node.kwargs:
+                _add_rows_in_place(node)
     used = ancestors(only_nodes(joint.gradients))
     for node in reversed(graph.nodes):
         if in_backward(node) and node.op not in ("placeholder", "output") and node not in used and not node.users:
@@ -98,3 +100,24 @@ def _split_dropout(joint: Joint, node: fx.Node) -> None:
         if user.target is aten.native_dropout_backward.default:
             user.update_arg(2, scale)
     graph.erase_node(node)
+
+
+def _add_rows_in_place(node: fx.Node) -> None:
+    """A tied embedding's gradient is a few rows to add to the other one, which needs no table of zeros around them."""
+    other, sparse = sorted(node.all_input_nodes, key=lambda term: term.target is aten.embedding_dense_backward.default)
+    spec = node.meta["spec"]
+    if sparse.target is not aten.embedding_dense_backward.default or len(sparse.users) > 1:
+        return
+    updates, rows, _, padding, is_scaled = sparse.args
+    assert isinstance(updates, fx.Node) and isinstance(rows, fx.Node)
+    if is_scaled or spec.dtype.itemsize < 4 or not other.meta["spec"] == sparse.meta["spec"] == spec:
+        return
+    graph, shape = node.graph, rows.meta["spec"].shape
+    if padding != -1:
+        flags = TensorSpec(shape, dense_strides(shape), torch.bool, spec.device)
+        skipped = call(graph, aten.eq.Scalar, (rows, padding), flags, node)
+        column = dataclasses.replace(flags, shape=(*shape, 1), strides=(*flags.strides, 1))
+        skipped = call(graph, aten.unsqueeze.default, (skipped, -1), column, node)
+        dense = dataclasses.replace(updates.meta["spec"], strides=dense_strides(updates.meta["spec"].shape))
+        updates = call(graph, aten.masked_fill.Scalar, (updates, skipped, 0), dense, node)
+    _bypass(node, call(graph, aten.index_put.default, (other, [rows], updates, True), spec, node))
