@@ -64,7 +64,7 @@ def ready(options):
     for name in options.models:
         with tempfile.TemporaryDirectory() as cache:
             ours = [seconds("lampwork", name, cache) for _ in range(2)]
-            line = f"{name:7} eager {seconds('eager', name, cache):.2f} s; empty cache {ours[0]:.2f} s, full {ours[1]:.2f} s"
+            line = f"{name:7} eager {seconds('eager', name, cache):.2f} s; empty {ours[0]:.2f} s, full {ours[1]:.2f} s"
             if not options.skip_inductor:
                 theirs = [seconds("inductor", name, cache) for _ in range(2)]
                 line += "".join(f"; torch.compile {t:.1f} s ({t / o:.1f}x)" for t, o in zip(theirs, ours))
@@ -81,7 +81,7 @@ def guards(options):
         fast = lampwork.compile(model)
         fast(x)
         dispatcher = fast.forward._dispatcher
-        check = dispatcher.natives[0].check
+        check = dispatcher.shelf.versions[0].check
         line = f"{name:7} guards {best(lambda: check(dispatcher.function, (x,), {}), 50) * 1e6:.0f} us"  # noqa: B023
         if MODELS[name][2]:
             tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name][0])

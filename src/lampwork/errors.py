@@ -31,5 +31,9 @@ class CompilerError(LampworkError):
     """The compiler failed on a graph, or left operators to PyTorch under `require_full_compilation`."""
 
 
+class MissError(LampworkError):
+    """`on_miss="error"` was given, and no version serves the call."""
+
+
 class LampworkWarning(UserWarning):
     """The results are right, but something was ignored or runs uncompiled."""

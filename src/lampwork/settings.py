@@ -28,6 +28,7 @@ class Settings:
     target: str | None = None  # a CPU level; None is this machine's best
     require_full_compilation: bool = False  # raise if any operator would run in PyTorch
     recompile_limit: int = 8  # versions kept per callable
+    on_miss: str = "compile"  # for a call that no version serves; or "eager", or "error"
     activation_memory_budget: float | str | None = None  # a share from 0 to 1, or a size such as "512MiB"
 
     def __post_init__(self) -> None:
@@ -40,6 +41,8 @@ class Settings:
             raise SettingsError(f"require_full_compilation must be a bool, not {self.require_full_compilation!r}")
         if type(self.recompile_limit) is not int or self.recompile_limit < 1:
             raise SettingsError(f"recompile_limit must be a positive integer, not {self.recompile_limit!r}")
+        if self.on_miss not in ("compile", "eager", "error"):
+            raise unknown("on_miss", self.on_miss, ("compile", "eager", "error"))
         self.parsed_budget()
 
     def parsed_budget(self) -> Budget | None:

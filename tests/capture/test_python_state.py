@@ -156,15 +156,15 @@ def test_effects_happen_once_a_call_and_in_order():
     assert lampwork.versions(fast)[0].calls == 2
 
 
-def test_a_counter_stays_right_past_the_recompile_limit():
-    state = {"step": 0}
+def test_state_that_never_repeats_goes_to_dynamo_past_the_recompile_limit():
+    state = {"text": ""}
 
     def function(x):
-        state["step"] += 1
-        return x * state["step"]
+        state["text"] += "a"
+        return x * len(state["text"])
 
     fast = lampwork.compile(function, recompile_limit=2)
-    assert [fast(X)[1].item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+    assert [fast(X)[1].item() for _ in range(7)] == [1, 2, 3, 4, 5, 6, 7]
     assert "recompile_limit" in lampwork.versions(fast)[-1].reason
 
 

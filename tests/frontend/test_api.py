@@ -59,7 +59,7 @@ def test_a_plain_model_never_imports_dynamo_and_recompiles_are_logged():
         """
         import sys, torch, lampwork
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(True), torch.nn.LayerNorm(4)).eval()
-        fast = lampwork.compile(model)
+        fast = lampwork.compile(model, dynamic=False)
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
                 fast(torch.ones(2, 4)), fast(torch.ones(2, 4)), fast(torch.ones(3, 4))
@@ -155,7 +155,7 @@ def test_compiled_functions_nest():
 
 
 def test_threads_call_and_compile_at_once():
-    fast, seen = lampwork.compile(lambda v: (v * 2).sum()), {}
+    fast, seen = lampwork.compile(lambda v: (v * 2).sum(), dynamic=False), {}
     start = threading.Barrier(6)
 
     def work(n):
@@ -249,14 +249,6 @@ def test_past_the_limit_static_versions_are_evicted():
     assert calls(fast) == [3, 1]
 
 
-def test_past_the_limit_one_dynamic_version_serves_the_other_shapes():
-    fast = lampwork.compile(double, recompile_limit=2)
-    for size in (2, 3, 4, 5, 6, 2):
-        assert fast(torch.ones(size)).sum() == 2 * size
-    seen = [(version.capture, version.dynamic, version.calls) for version in lampwork.versions(fast)]
-    assert seen == [("native", False, 1), ("native", False, 0), ("dynamo", True, 3)]
-
-
 def test_reset_drops_every_version():
     fast = lampwork.compile(double)
     fast(X), fast(X)
@@ -303,11 +295,12 @@ def test_require_full_compilation_names_the_operator_and_its_line():
         lampwork.compile(lambda x: torch.linalg.qr(x)[1] + 1, require_full_compilation=True)(torch.eye(3))
 
 
-@pytest.mark.parametrize("dynamic", [None, True], ids=["native", "dynamo"])
-def test_a_fault_in_the_compiler_warns_once_and_runs_eager(monkeypatch, dynamic):
+@pytest.mark.parametrize(("is_native", "dynamic"), [(True, None), (True, True), (False, None)])
+def test_a_fault_in_the_compiler_warns_once_and_runs_eager(monkeypatch, is_native, dynamic):
     def broken(*args, **kwargs):
-        raise KeyError(f"a fault with dynamic={dynamic}")
+        raise KeyError(f"a fault with {is_native=} and {dynamic=}")
 
+    monkeypatch.setattr("lampwork.frontend.dispatcher.SUPPORTED", is_native)
     monkeypatch.setattr("lampwork.pipeline.compile_graph", broken)
     monkeypatch.setattr("lampwork.frontend.building.raise_internal_errors", False)
     fast = lampwork.compile(double, dynamic=dynamic)

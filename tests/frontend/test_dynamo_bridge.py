@@ -1,5 +1,7 @@
 """The route through Dynamo and AOTAutograd."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -11,8 +13,9 @@ def through_torch(function, **arguments):
     return torch.compile(function, backend=lampwork.create_backend(), **arguments)
 
 
-def through_lampwork(function):
-    return lampwork.compile(function, dynamic=True)
+def through_lampwork(function, **arguments):
+    with mock.patch("lampwork.frontend.dispatcher.SUPPORTED", False):
+        return lampwork.compile(function, **arguments)
 
 
 both_routes = pytest.mark.parametrize("compile_with_dynamo", [through_torch, through_lampwork])
@@ -87,20 +90,22 @@ def test_one_dynamic_version_serves_every_size():
     assert [(v.dynamic, v.calls, v.torch_ops) for v in lampwork.versions(fast)] == [(True, 3, ())]
 
 
-def test_a_call_that_needs_gradients_is_handed_to_dynamo():
+def test_gradients():
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-    fast = lampwork.compile(model)
+    fast = through_lampwork(model)
     for _ in range(3):
         x = torch.randn(3, 4, requires_grad=True)
         gradients = [
             torch.autograd.grad(target(x).square().sum(), [x, *model.parameters()]) for target in (fast, model)
         ]
         torch.testing.assert_close(*gradients)
-    with torch.no_grad():
-        fast(x), fast(x)
-    training, inference = lampwork.versions(fast)
-    assert (training.capture, training.calls, inference.capture, inference.calls) == ("dynamo", 2, "native", 1)
-    assert "needs gradients" in training.reason and training.saved_bytes > 0
+    [version] = lampwork.versions(fast)
+    assert (version.capture, version.calls) == ("dynamo", 3) and version.saved_bytes > 0
+
+
+def test_where_dynamo_itself_fails_eager_runs():
+    flags = torch.ones(3, dtype=torch.bool)
+    assert torch.equal(through_lampwork(lambda x: x << 2)(flags), flags << 2)
 
 
 def test_autocast_is_applied_once():

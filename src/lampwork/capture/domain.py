@@ -12,14 +12,20 @@ from typing import Any
 
 import torch
 
+from lampwork import logs
 from lampwork.capture import fused_modules, torch_models, value_checks  # noqa: F401  (the first registers models)
-from lampwork.capture.interpreter.machine import Domain, Interpreter
+from lampwork.capture.interpreter.domain import Domain
+from lampwork.capture.interpreter.machine import Interpreter
 from lampwork.capture.interpreter.models import Model
 from lampwork.capture.interpreter.operators import read_plain
 from lampwork.capture.interpreter.sources import MISSING, Source
 from lampwork.capture.origins import is_library_file
 from lampwork.capture.recorder import NEEDS_GRADIENTS, Recorder, is_ordinary, tensors_in
+from lampwork.capture.symbolic.history import Policy
+from lampwork.capture.symbolic.numbers import TRACKED
+from lampwork.capture.symbolic.tracer import map_leaves
 from lampwork.capture.trace import Unsupported, Value
+from lampwork.ir.index import product
 from lampwork.ir.origin import Origin
 
 _MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
@@ -34,19 +40,25 @@ class Input:
 class TensorInterpreter(Interpreter):
     domain: TensorDomain
 
-    def __init__(self, models: dict[int, Model], on_give_up: Callable[[], None]) -> None:
-        super().__init__(TensorDomain(self, models, on_give_up))
+    def __init__(self, models: dict[int, Model], on_give_up: Callable[[], None], policy: Policy) -> None:
+        super().__init__(TensorDomain(self, models, on_give_up, policy))
 
 
 class TensorDomain(Domain):
     NEEDS_GRADIENTS = NEEDS_GRADIENTS
+    tuple_types = frozenset([torch.Size])
+    number_types = TRACKED
 
-    def __init__(self, vm: Interpreter, models: dict[int, Model], on_give_up: Callable[[], None]) -> None:
+    def __init__(
+        self, vm: Interpreter, models: dict[int, Model], on_give_up: Callable[[], None], policy: Policy
+    ) -> None:
         scalar_types = torch_models.numpy_scalar_types()
         self.atom_types = frozenset([*torch_models.ATOM_TYPES, *scalar_types])
         self.models = torch_models.MODELS | models | {id(cls): torch_models.construct_scalar for cls in scalar_types}
+        self.models |= torch_models.models_of_patches()
         self.vm, self.on_give_up = vm, on_give_up
-        self.recorder = Recorder(self._origin, vm.give_up)
+        self.recorder = Recorder(self._origin, vm.give_up, policy)
+        self.tracer = self.recorder.tracer
         self.inputs: dict[Source, Input] = {}
         self.open_scopes = 0  # of inference mode, whose exit puts back the dispatch keys that it found on entry
         self.reads_autocast = False
@@ -57,10 +69,19 @@ class TensorDomain(Domain):
         if not self.is_leaf(value):
             return False
         if is_ordinary(value) and not torch._C._functorch.is_functorch_wrapped_tensor(value):
-            self.inputs[source] = Input(value, self.recorder.add_input(value))
+            self.inputs[source] = Input(value, self.recorder.add_input(value, self.tracer.input_spec(value, source)))
         else:
             self.vm.give_up(f"{as_written(source.spelled())} isn't an ordinary dense tensor")
         return True
+
+    def follow(self, number: Any, source: Source) -> Any:
+        return self.tracer.input_number(number, source) if self.vm.watching else None
+
+    def compute(self, function: Any, *args: Any) -> Any:
+        return self.tracer.numbers.compute(function, *args)
+
+    def fix(self, value: Any) -> Any:
+        return map_leaves(self.tracer.numbers.fix, value) if self.tracer.is_active else value
 
     def is_leaf(self, value: Any) -> bool:
         return issubclass(type(value), torch.Tensor)
@@ -72,6 +93,11 @@ class TensorDomain(Domain):
         name = descriptor.__name__
         if descriptor.__objclass__ is not torch._C.TensorBase:
             return MISSING
+        if name in ("shape", "nbytes") and self.tracer.is_active and (spec := self.tracer.symbolic_spec(owner)):
+            number = self.tracer.numbers.number
+            return (
+                torch.Size(map(number, spec.shape)) if name == "shape" else number(product(spec.shape) * owner.itemsize)
+            )
         if name in torch_models.METADATA_ATTRIBUTES and not (name == "shape" and owner.is_nested):
             return descriptor.__get__(owner)
         if name in torch_models.VIEW_ATTRIBUTES:
@@ -106,16 +132,18 @@ class TensorDomain(Domain):
     def call(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls one of PyTorch's C functions, and accounts for its every tensor and its result."""
         vm, recorder = self.vm, self.recorder
-        read_plain(vm, (args, kwargs) if kwargs else args, leaves=True)
-        if not vm.watching or name in torch_models.METADATA_FUNCTIONS:
+        read_plain(vm, (args, kwargs) if kwargs else args, leaves=True, numbers=True)
+        if not vm.watching:
             return function(*args, **kwargs)
+        if name in torch_models.METADATA_FUNCTIONS:
+            return self._run(function, name, args, kwargs)
         operands = tensors_in((args, kwargs))
         # C code may read a tensor's memory without any operator. The sign is a tensor that no operator took.
         recorder.unread = {value: tensor for tensor in operands if (value := recorder.find(tensor)) is not None}
         recorder.blanks = []
         operators, checks = recorder.operator_count, len(recorder.checks)
         try:
-            result = _without_autocast_cache(function, args, kwargs)
+            result = self._run(function, name, args, kwargs)
             if vm.watching:
                 self._account_for(name, result, recorder.operator_count > operators, len(recorder.checks) > checks)
             return result
@@ -128,6 +156,28 @@ class TensorDomain(Domain):
             if not vm.watching:
                 self._leave_dispatcher()
 
+    def _run(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lets C++ see the symbols where it can work with them, and otherwise pins them."""
+        tracer, recorder = self.tracer, self.recorder
+        if not tracer.is_active:
+            return _without_autocast_cache(function, args, kwargs)
+        stand_ins: dict[int, Any] = {}
+        # Autograd would record the wrappers, not the real tensors.
+        is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
+        if not is_tracked and not torch_models.WITH_FIXED_SIZES.search(name):
+            lifted = tracer.lift((args, kwargs), stand_ins)
+            if not stand_ins:
+                return _without_autocast_cache(function, args, kwargs)
+            effects, unread = recorder.effect_count, dict(recorder.unread)
+            try:
+                return tracer.lower(_without_autocast_cache(function, *lifted))
+            except Exception as error:
+                if recorder.effect_count != effects:
+                    raise
+                logs.recompiles.info("%s at %s needs fixed sizes: %.100r", name, self._origin(), error)
+            recorder.unread, recorder.blanks = unread, []
+        return _without_autocast_cache(function, *tracer.pin((args, kwargs)))
+
     def _account_for(self, name: str, result: Any, ran_operators: bool, made_checks: bool) -> None:
         recorder, results = self.recorder, tensors_in(result)
         for tensor in results:
@@ -135,8 +185,11 @@ class TensorDomain(Domain):
                 return self.vm.give_up(f"{name} makes a tensor without an operator")
             recorder.unread.pop(value, None)
             is_input_or_its_view = value.root.placeholder is not None
-            if tensor.requires_grad and value.placeholder is None and (tensor.grad_fn or not is_input_or_its_view):
-                return self.vm.give_up(NEEDS_GRADIENTS)
+            if tensor.requires_grad and value.placeholder is None:
+                if tensor.grad_fn is not None:
+                    recorder.needs_gradients = True
+                elif not is_input_or_its_view and not tensor._is_view():
+                    return self.vm.give_up(f"{NEEDS_GRADIENTS} for a tensor that it makes")
         if name not in torch_models.LEAVING_BLANKS and not all(value.writes for value in recorder.blanks):
             return self.vm.give_up(f"{name} fills a tensor without an operator")
         if result is NotImplemented or name in torch_models.TAKING_METADATA:

@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lampwork.capture import value_checks
 from lampwork.capture.schemas import COMPOSITE, functional_twin, traits_of, with_defaults
+from lampwork.capture.symbolic.history import Policy
+from lampwork.capture.symbolic.tracer import Tracer
+from lampwork.capture.symbolic.view_rules import NoRule
 from lampwork.capture.trace import Node, Trace, Unsupported, Value, View, spec_of
 from lampwork.ir.origin import Origin
 from lampwork.normal_form import check
@@ -28,16 +31,21 @@ _PENDING: Any = object()
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, where: Callable[[], Origin | None], give_up: Callable[[str], None]) -> None:
+    def __init__(
+        self, where: Callable[[], Origin | None], give_up: Callable[[str], None], policy: Policy | None = None
+    ) -> None:
         super().__init__()
-        self.trace = Trace(where)
+        self.tracer = Tracer(self, policy or Policy())
+        self.trace = Trace(where, self.tracer.simplified)
         self.give_up = give_up
         self.is_recording = True
         self.is_random = False
+        self.needs_gradients = False  # autograd has followed one of the operators
         self.checks: list[str] = []  # by label, what each check expects
         self.unread: dict[Value, torch.Tensor] = {}  # see `TensorDomain.call`, which fills and inspects this
         self.blanks: list[Value] = []  # likewise: the tensors made uninitialised
         self.operator_count = 0
+        self.effect_count = 0  # of the operators that wrote or drew random numbers, and so can't be run again
         self.internal_error: Exception | None = None
         self.depth = 0  # of operators being handled, during which PyTorch has taken this mode off its stack
         self._is_installed = False
@@ -72,8 +80,12 @@ class Recorder(TorchDispatchMode):
 
     # Tensors
 
-    def add_input(self, tensor: torch.Tensor) -> Value:
-        return self._bind(tensor, Value(Node(None, (), {}, spec_of(tensor))))
+    def add_input(self, tensor: torch.Tensor, spec: Any = None) -> Value:
+        return self._bind(tensor, Value(Node(None, (), {}, spec or spec_of(tensor))))
+
+    def add_twin(self, tensor: torch.Tensor, value: Value) -> None:
+        """Takes a tensor for one that is already known."""
+        self._bind(tensor, value)
 
     def find(self, tensor: torch.Tensor) -> Value | None:
         known = self._values.get(tensor._cdata)
@@ -104,18 +116,32 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.is_recording:
-            return op(*args, **kwargs)
         self.depth += 1
         try:
-            if traits_of(op).is_composite:
-                return self.expand(op._op_dk, COMPOSITE, *args, **kwargs)
-            return self._record_or_give_up(op, args, kwargs)
+            if self.is_recording and traits_of(op).is_composite:
+                return self._reenter(op._op_dk, COMPOSITE, *args, **kwargs)
+            if self.tracer.is_active:
+                return self._dispatch_symbolically(op, args, kwargs)
+            return self._record_or_give_up(op, args, kwargs) if self.is_recording else op(*args, **kwargs)
         finally:
             self.depth -= 1
 
+    def _dispatch_symbolically(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        wrappers: dict[int, Any] = {}
+        args, kwargs = self.tracer.lower((args, kwargs), wrappers)
+        if wrappers and (traits_of(op).changes_layout or "as_strided" in op.__name__):
+            raise NoRule  # a wrapper's layout can't change, and it has no offset. The caller tries again without
+        result = self._record_or_give_up(op, args, kwargs) if self.is_recording else op(*args, **kwargs)
+        return self.tracer.lift(result, wrappers)
+
     def expand(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """From inside an operator, calls a function and records the operators that it runs."""
+        if not self.tracer.is_active:
+            return self._reenter(function, *args, **kwargs)
+        args, kwargs = self.tracer.lift((args, kwargs), {})
+        return self.tracer.lower(self._reenter(function, *args, **kwargs))
+
+    def _reenter(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = self._result, self._is_probing
         torch._C._push_on_torch_dispatch_stack(self)
         try:
@@ -155,18 +181,26 @@ class Recorder(TorchDispatchMode):
         if len(self.trace.nodes) > _MOST_NODES:
             raise Unsupported(f"it runs more than {_MOST_NODES} operators")
         self.is_random |= traits.is_random
+        self.effect_count += traits.is_random or bool(traits.written) or op is aten.native_batch_norm.default
         if op is aten.lift_fresh.default:
             if self.find(tensor := self.execute(op, args, kwargs)) is None:
                 self.lift(tensor)
         elif op is aten.native_batch_norm.default:
             self._batch_norm(op, args)
+        elif op.overloadpacket in (aten.cudnn_batch_norm, aten.miopen_batch_norm) and args[5]:
+            raise Unsupported(f"{op} writes its running statistics without declaring it")
         elif traits.changes_layout or op is aten.detach_.default:
             self._change_layout(op, args, kwargs)
         elif traits.written:
             self._write(op, args, kwargs)
         elif not value_checks.record(self, op, args, kwargs):
             nodes = self._nodes(args), self._nodes(kwargs)
-            self.describe(op, args, *nodes, self.execute(op, args, kwargs))
+            result = self.execute(op, args, kwargs)
+            twin = self.tracer.with_float_tensors(op, args, kwargs) if self.tracer.is_active else None
+            if twin is not None and spec_of(twin) == spec_of(result):
+                self._bind(result, self.value_of(twin))
+            else:
+                self.describe(op, args, *nodes, result)
 
     def apply(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs and records a functional operator of our own."""
@@ -179,7 +213,12 @@ class Recorder(TorchDispatchMode):
         """Adds a functional or view operator that has run."""
         if op is aten._reshape_alias.default:
             op, arg_nodes = aten.view.default, arg_nodes[:2]
-        node = self.trace.emit(_RESPELLED.get(op, op), arg_nodes, kwarg_nodes, _spec(op, result))
+        is_untracked = op is aten.detach.default or not torch.is_grad_enabled()
+        op, spec = _RESPELLED.get(op, op), _spec(op, result)
+        if self.tracer.is_active:
+            spec = self.tracer.result_spec(op, arg_nodes, kwarg_nodes, spec)
+        node = self.trace.emit(op, arg_nodes, kwarg_nodes, spec)
+        node.untracked = is_untracked
         is_single = isinstance(result, torch.Tensor)
         operands = tensors_in(args)
         for position, tensor in enumerate([result] if is_single else result):
@@ -230,8 +269,11 @@ class Recorder(TorchDispatchMode):
         twin, tensor = functional_twin(op), args[0]
         if twin is None or not twin.is_view or self.value_of(tensor).placeholder is not None:
             raise Unsupported(f"it changes a tensor's layout with {op}")
-        nodes = self._nodes(args), self._nodes(kwargs)
+        nodes = self.tracer.pin((self._nodes(args), self._nodes(kwargs)))
         node = self.trace.emit(_RESPELLED.get(twin, twin), *nodes, spec_of(self.execute(op, args, kwargs)))
+        node.untracked = op is aten.detach_.default
+        if tensor.requires_grad and not torch.is_grad_enabled():
+            raise Unsupported(f"it changes a tensor's layout with {op}, unseen by autograd")
         self._bind(tensor, self._view_of(tensor, node, View(node, None)))
 
     def _write(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -240,21 +282,22 @@ class Recorder(TorchDispatchMode):
         if twin is None or traits_of(twin).depends_on_data:
             raise Unsupported(f"{op} has no functional form")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
-            raise Unsupported(NEEDS_GRADIENTS)
+            self.needs_gradients = True
+            if any(self.value_of(target).root.placeholder is not None for target in targets):
+                raise Unsupported(f"{NEEDS_GRADIENTS} through a write to an input")
+        operands = with_defaults(op, args)  # the twin may have other defaults, or none
         if traits.is_random and len(tensors_in(args)) == 1 and traits.written == (0,) and not args[0].is_contiguous():
             # In place the numbers are drawn in memory order, and by the twin in the order of the subscripts.
             order = sorted(range(args[0].dim()), key=lambda dim: -args[0].stride(dim))
-            if (in_memory_order := self.apply(aten.permute.default, args[0], order)).is_contiguous():
-                self._write(op, (in_memory_order, *args[1:]), kwargs)
-                self._result = args[0]
-                return
+            targets = [self.apply(aten.permute.default, args[0], order)]
+            operands = (targets[0], *operands[1:])
         values = [self.value_of(target) for target in targets]
-        operands = with_defaults(op, args)  # the twin may have other defaults, or none
         # The twin runs too, since only PyTorch knows the dtype and strides that it gives.
         with _same_random_numbers_afterwards(targets[0].device, enabled=traits.is_random):
             results = tensors_in(
                 self.expand(twin, *operands, **{k: v for k, v in kwargs.items() if k not in traits.written})
             )
+        self._back_up(targets)
         self.execute(op, args, kwargs)
         if not self.is_recording:
             return
@@ -265,14 +308,20 @@ class Recorder(TorchDispatchMode):
                 raise Unsupported(f"{op} draws its numbers in an order that {twin} doesn't")
             self._store(target, value, result)
 
+    def _back_up(self, tensors: list[torch.Tensor]) -> None:
+        if (backups := self.tracer.policy.backups) is not None:
+            backups += [(tensor, tensor.clone()) for tensor in tensors if self.value_of(tensor).root.placeholder]
+
     def _store(self, target: torch.Tensor, value: Value, result: torch.Tensor) -> None:
         node = self._nodes(result)
-        if spec_of(target) != value.spec:  # an `out=` tensor was resized
+        numbers = self.tracer.numbers
+        if target.shape != tuple(map(numbers.value, value.spec.shape)):  # an `out=` tensor was resized
             if value.root.placeholder is not None or 0 not in value.spec.shape or node.spec != spec_of(target):
                 raise Unsupported("it resizes a tensor")
             self._bind(target, Value(node))
             return
-        if node.spec.shape != value.spec.shape or self.value_of(result).parent is not None:
+        fits = all(numbers.test("eq", *sizes) for sizes in zip(node.spec.shape, value.spec.shape))
+        if result.shape != target.shape or not fits or self.value_of(result).parent is not None:
             raise Unsupported("an in-place operator differs from its functional form")
         if node.spec.dtype != value.spec.dtype:
             node = self._nodes(self.apply(aten._to_copy.default, result, dtype=value.spec.dtype))
@@ -291,6 +340,7 @@ class Recorder(TorchDispatchMode):
             twin, nodes = aten._native_batch_norm_legit_no_training.default, nodes[:5] + nodes[6:]
         else:
             twin = aten._native_batch_norm_legit_functional.default
+            self._back_up([mean, variance])
             *results, new_mean, new_variance = self.apply(twin, x, weight, bias, mean, variance, True, momentum, eps)
             for tensor, twin_result in zip(self.execute(op, args, {}), results):
                 self._bind(tensor, self.value_of(twin_result))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,15 @@ from lampwork.capture.interpreter.guards import Condition, Guards
 from lampwork.capture.interpreter.machine import Unproved
 from lampwork.capture.interpreter.models import Model
 from lampwork.capture.interpreter.replay import CannotRebuild, Replay
+from lampwork.capture.interpreter.sources import Source
+from lampwork.capture.symbolic.guard_code import SymbolGuards
+from lampwork.capture.symbolic.history import Policy
+from lampwork.capture.symbolic.scrub import scrubbed
+from lampwork.capture.symbolic.tracer import is_symbolic
 from lampwork.capture.trace import Graph, Node, Unsupported
+from lampwork.normal_form import TensorSpec
+
+_SHAPES_SHOWN = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +38,10 @@ class Recording:
     replay_lines: list[str]  # they expect the graph's outputs in `outputs`, and the old objects in `K`
     checks: list[str]  # by label, what each check in the graph expects
     written: frozenset[int]  # the inputs that the graph writes
+    shapes: str  # of the arguments, for a reader
+    is_symbolic: bool  # if so, `check` leaves the symbols' values in the last but one of the old objects
     is_random: bool
+    tracked_outputs: list[bool] | None  # which outputs require grad; None if autograd followed nothing
     needs_no_grad: bool  # grad mode is on and an input requires grad, though no result does
     needs_inference_mode: bool  # the call enters it itself, and its results say so
 
@@ -38,17 +49,21 @@ class Recording:
 class Capture:
     """Call `watch` once, and then `conclude` if it returned."""
 
-    def __init__(self, models: dict[int, Model], on_give_up: Callable[[], None]) -> None:
-        self._vm = TensorInterpreter(models, on_give_up)
+    def __init__(self, models: dict[int, Model], on_give_up: Callable[[], None], policy: Policy) -> None:
+        self._vm = TensorInterpreter(models, on_give_up, policy)
         self._modes = tensor_guards.ModeGuard()
         self.inputs: list[torch.Tensor] = []  # the graph's, once concluded
 
     def watch(self, function: Any, signed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes the call. `signed` is a callable whose signature names the arguments."""
         recorder = self._vm.domain.recorder
+        names, tracer = positional_names(signed), recorder.tracer
+        given = dict(zip(names, args)) | kwargs
+        marked = tracer.policy.marked
+        tracer.marked = {id(given[c]): dims for name, dims in marked.items() for c in companions(name, given, marked)}
         recorder.install()
         try:
-            return self._vm.watch(function, args, kwargs, _positional_names(signed))
+            return self._vm.watch(function, args, kwargs, names)
         finally:
             recorder.is_recording = False
             recorder.uninstall()
@@ -68,9 +83,11 @@ class Capture:
         except Unsupported as error:
             return Unproved(str(error), "", 0, False)
 
-    def release(self) -> None:
-        """Lets go of the call's objects now: the interpreter's parts form a cycle, which awaits a collection."""
+    def release(self, result: Any = None) -> Any:
+        """Gives the result for the caller, and lets go of the call's objects now, instead of at the next collection."""
         vm = self._vm
+        if vm.domain.tracer.is_active:
+            result = scrubbed(result, vm.ledger)
         for table in (
             vm.ledger,
             vm.context_values,
@@ -80,47 +97,70 @@ class Capture:
         ):
             table.clear()
         self.inputs = []
+        return result
 
     def _recording(self, result: Any) -> Recording:
         vm, domain = self._vm, self._vm.domain
         recorder = domain.recorder
         outputs: list[Node] = []
+        tracked_outputs: list[bool] = []
         made: list[torch.Tensor] = []
+        tracer, numbers = domain.tracer, []
         tracked = {known.value for known in domain.inputs.values() if known.tensor.requires_grad}
 
         def output(tensor: Any) -> str | None:
+            if type(tensor) in domain.number_types:
+                numbers.append(tensor)
+                return f"K[-1][{len(numbers) - 1}]"
             if not domain.is_leaf(tensor):
                 return None
             value = recorder.value_of(tensor)
             outputs.append(recorder.trace.result(value))
+            tracked_outputs.append(tensor.requires_grad)
             if value.root.placeholder is None:
                 made.append(tensor)
             is_detached = value.root in tracked and not tensor.requires_grad
             return f"outputs[{len(outputs) - 1}]{'.detach()' * is_detached}"
 
+        if recorder.needs_gradients:  # the backward pass is recorded at fixed sizes
+            tracer.numbers.pin(*tracer.numbers.values)
         replay = Replay(vm.ledger, result, output)
-        guards = Guards(vm.ledger, domain.inputs, replay.wanted)
+        guards = Guards(vm.ledger, domain.inputs, [*replay.wanted, *tracer.read_numbers])
         inputs = [domain.inputs[source] for source in guards.leaves]
         self.inputs = [known.tensor for known in inputs]
-        modes, tensors = self._modes, tensor_guards.TensorGuard(self.inputs)
+        specs = {source: tracer.simplified(domain.inputs[source].value.spec) for source in guards.leaves}
+        modes, tensors = self._modes, tensor_guards.TensorGuard(self.inputs, list(specs.values()))
+        symbols = [symbol for symbol in tracer.numbers.values if symbol not in tracer.numbers.replacements]
+        floats = list(tracer.float_inputs.values())
+        symbol_guards = SymbolGuards(
+            tracer, guards, {source: spec for source, spec in specs.items() if is_symbolic(spec)}
+        )
+        last = symbol_guards.lines([number for number, _ in floats], symbols, numbers) if tracer.is_active else []
+        explain_symbols = symbol_guards.explainer()
+        self.inputs += [tensor for _, tensor in floats]
+        values = [known.value for known in inputs] + [recorder.value_of(tensor) for _, tensor in floats]
         conditions = modes.conditions(reads_autocast=domain.reads_autocast)
 
         def explain(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-            found = modes.explain() or guards.explain(function, args, kwargs)
+            found: Any = modes.explain() or guards.explain(function, args, kwargs)
             if not isinstance(found, str):
-                return tensors.explain([as_written(source.spelled()) for source in guards.leaves], found)
-            return as_written(found)
+                names = [source.spelled() for source in guards.leaves]
+                found = tensors.explain(names, found[0]) or explain_symbols(*found)
+            return found and as_written(found)
 
         written = frozenset(position for position, known in enumerate(inputs) if known.value.writes)
         return Recording(
-            graph=recorder.trace.to_graph([known.value for known in inputs], outputs),
-            check=guards.compile([*conditions, Condition(tensors.holds, takes_leaves=True)]),
+            graph=recorder.trace.to_graph(values, outputs, symbols),
+            check=guards.compile([*conditions, Condition(tensors.holds, takes_leaves=True)], last),
             explain=explain,
             replay=replay,
             replay_lines=replay.lines(guards.kept),
             checks=recorder.checks,
             written=written,
+            shapes=_shapes(specs),
+            is_symbolic=tracer.follows_anything(),
             is_random=recorder.is_random,
+            tracked_outputs=tracked_outputs if recorder.needs_gradients else None,
             needs_no_grad=bool(tracked) and torch.is_grad_enabled(),
             needs_inference_mode=bool(made)
             and all(map(torch.is_inference, made))
@@ -128,7 +168,18 @@ class Capture:
         )
 
 
-def _positional_names(function: Any) -> tuple[str, ...]:
+def _shapes(specs: dict[Source, TensorSpec]) -> str:
+    shown = [f"{source.spelled()}{list(spec.shape)}" for source, spec in specs.items() if source.is_under_argument()]
+    return as_written(" ".join(shown[:_SHAPES_SHOWN])) + " ..." * (len(shown) > _SHAPES_SHOWN)
+
+
+def companions(name: str, given: dict[str, Any], named: Container[str]) -> list[str]:
+    """A tensor argument that has ranges, and those of its shape that have none of their own, such as its mask."""
+    shapes = {other: value.shape for other, value in given.items() if isinstance(value, torch.Tensor)}
+    return [other for other in shapes if shapes[other] == shapes.get(name) and (other == name or other not in named)]
+
+
+def positional_names(function: Any) -> tuple[str, ...]:
     with contextlib.suppress(TypeError, ValueError):
         parameters = inspect.signature(function).parameters.values()
         return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lampwork.capture.interpreter.guards import Condition
+from lampwork.normal_form import TensorSpec
 
 _native: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -17,6 +18,10 @@ def is_intercepted() -> bool:
     """Whether a dispatch mode, a function transform or the JIT tracer is waiting to see each operator."""
     C = torch._C
     return bool(C._len_torch_dispatch_stack() or C._are_functorch_transforms_active() or C._get_tracing_state())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def has_function_mode() -> bool:
@@ -79,15 +84,24 @@ class TensorGuard:
     The dispatch keys are taken with those of the thread, so this also sees inference mode and `is_intercepted`.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], specs: Sequence[TensorSpec]) -> None:
+        """The layout of a tensor whose spec is symbolic is left to the caller, all but its rank and fixed sizes."""
         self._facts = [_facts(tensor) for tensor in tensors]
+        self._sizes = [[size if type(size) is int else None for size in spec.shape] for spec in specs]
+        self._is_static = [{int}.issuperset(map(type, spec.shape + spec.strides)) for spec in specs]
+        strides = [[s if is_static else None for s in spec.strides] for spec, is_static in zip(specs, self._is_static)]
+        layouts = (None, None) if all(self._is_static) else (self._sizes, strides)
         witness = [] if tensors else [torch.empty(0)]
-        check = _native.TensorGuards(*tensors, *witness, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        self.holds = (lambda: check(*witness)) if witness else check
+        guards = _native.TensorGuards(
+            *tensors, *witness, dynamic_dims_sizes=layouts[0], dynamic_dims_strides=layouts[1]
+        )
+        self.holds = (lambda: guards.check(*witness)) if witness else guards.check
 
     def explain(self, names: Sequence[str], tensors: Sequence[Any]) -> str | None:
-        for name, facts, tensor in zip(names, self._facts, tensors):
+        for name, facts, sizes, is_static, tensor in zip(names, self._facts, self._sizes, self._is_static, tensors):
             for (subject, old), new in zip(facts.items(), _facts(tensor).values()):
-                if old != new:
+                if subject == "{}.shape" and len(new) == len(old):
+                    old = tuple(now if size is None else size for size, now in zip(sizes, new))
+                if old != new and (is_static or subject != "{}.stride()"):
                     return f"{subject.format(name)} was {old}, is now {new}"
         return None if self.holds(*tensors) else "a tensor is of another kind"

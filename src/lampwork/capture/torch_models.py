@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 import types
@@ -11,7 +12,8 @@ import torch
 
 from lampwork.capture.interpreter import attributes, library_models
 from lampwork.capture.interpreter.models import Model, members, model
-from lampwork.capture.interpreter.operators import read_plain
+from lampwork.capture.interpreter.operators import iterate, read_plain
+from lampwork.capture.symbolic.numbers import Sized
 
 if TYPE_CHECKING:
     from lampwork.capture.domain import TensorInterpreter as VM
@@ -20,7 +22,7 @@ MODELS: dict[int, Model] = {}
 _C = torch._C
 _TENSOR = _C.TensorBase
 
-ATOM_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo)
+ATOM_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 
 # What these read of a tensor is fixed by the guards on the inputs.
 METADATA_ATTRIBUTES = frozenset(
@@ -37,6 +39,10 @@ TAKING_METADATA = frozenset(["to", "type", "type_as", "expand_as", "view_as", "r
 LEAVING_BLANKS = frozenset(
     """empty empty_like empty_strided empty_permuted new_empty new_empty_strided new Tensor FloatTensor LongTensor
     _pad_packed_sequence""".split()  # noqa: SIM905
+)
+# These read tensors or numbers directly, so they can't be given the stand-ins for symbolic ones.
+WITH_FIXED_SIZES = re.compile(
+    r"packed|lstm|gru|rnn_|ctc_loss|tensor_split|embedding_bag|same_size|^(as_|new_)?tensor$|Tensor$|^new$|^asarray$"
 )
 VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "data", "real", "imag"])
 GUARDED_ATTRIBUTES = frozenset(["grad", "is_leaf", "grad_fn"])
@@ -106,6 +112,38 @@ def _truth(vm: VM, function: Any, tensor: Any, /) -> Any:
     if vm.domain.is_leaf(tensor) and tensor.dtype is not torch.bool and tensor.numel() == 1:
         tensor = tensor != 0
     return _tensor_function(vm, function, tensor)
+
+
+@model(torch.tensor, torch.as_tensor, table=MODELS)
+def _tensor_of_data(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A tensor of symbolic integers, such as a position or a length, is filled by the program."""
+    data = args[0] if len(args) == 1 and kwargs.keys() <= {"dtype", "device"} else None
+    if type(data) is list and len(data) == 1 and type(data[0]) is Sized:
+        shape, data = (1,), data[0]
+    else:
+        shape = ()  # type: ignore[assignment]
+    if type(data) is not Sized or kwargs.get("dtype") not in (None, torch.int64, torch.float32, torch.float64):
+        return _tensor_function(vm, function, *args, **kwargs)
+    return _tensor_function(vm, torch.full, shape, data, **kwargs | {"dtype": kwargs.get("dtype") or torch.int64})
+
+
+@model(torch.Size, table=MODELS)
+def _make_size(vm: VM, cls: Any, sizes: Any = (), /) -> Any:
+    sizes = tuple(iterate(vm, sizes))
+    read_plain(vm, sizes, leaves=True, numbers=True)
+    return cls(sizes)
+
+
+@model(*members(torch.Size, "__getitem__ __add__ __radd__ __mul__ __rmul__"), table=MODELS)
+def _rearrange_size(vm: VM, method: Any, size: Any, other: Any, /) -> Any:
+    if "add" in method.__name__ and not isinstance(other, tuple):
+        return NotImplemented
+    read_plain(vm, other, leaves=True, numbers="add" in method.__name__)
+    return method(size, other)
+
+
+model(torch.Size.numel, table=MODELS)(lambda vm, _, size, /: vm.call(math.prod, (size,)))
+model(*members(torch.Size, "__repr__ __hash__"), table=MODELS)(library_models.pure)
 
 
 @model(_TENSOR.tolist, table=MODELS)
@@ -202,7 +240,7 @@ def _apply_custom_function(vm: VM, method: Any, cls: Any, /, *args: Any, **kwarg
     """Where no gradient is needed, a custom function is just its `forward`."""
     needs_gradients = any(isinstance(argument, torch.Tensor) and argument.requires_grad for argument in args)
     if kwargs or (needs_gradients and torch.is_grad_enabled()):
-        vm.give_up(vm.domain.NEEDS_GRADIENTS)
+        vm.give_up(f"{vm.domain.NEEDS_GRADIENTS} through the custom function {cls.__name__}")
         return vm.call_natively(method, (cls, *args), kwargs)
     if vm.lookup(cls, "setup_context") is vm.lookup(torch.autograd.Function, "setup_context"):
         context = vm.call(torch.autograd.function.FunctionCtx, ())
@@ -217,3 +255,16 @@ def construct_scalar(vm: VM, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(result := cls(*args, **kwargs)) not in vm.atom_types:
         vm.give_up(f"it makes an array with numpy.{cls.__name__}")
     return result
+
+
+def models_of_patches() -> dict[int, Model]:
+    """Once it has run, Dynamo wraps two methods of every module, only to note the module in a table of its own."""
+
+    def unwrapped(vm: VM, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        [cell] = vm.ledger.read_slot(wrapper, vars(types.FunctionType)["__closure__"])
+        return vm.call(attributes.get(vm, cell, "cell_contents"), args, kwargs)
+
+    methods = members(torch.nn.Module, "__init__ __setstate__")
+    return {
+        id(m): unwrapped for m in methods if m.__module__ == "torch._dynamo.mutation_guard" and len(m.__closure__) == 1
+    }

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from lampwork.ir.index import dense_strides
+from lampwork.capture.symbolic.numbers import Sized, plain
+from lampwork.capture.symbolic.size_nodes import SizeNodes
+from lampwork.ir.index import Formula, Symbol, dense_strides, product
 from lampwork.ir.origin import Origin
 from lampwork.normal_form import TensorSpec
 
@@ -32,6 +34,8 @@ class Node:
     kwargs: dict[str, Any]
     spec: Any
     origin: Origin | None = None
+    untracked: bool = False  # autograd didn't follow it: grad mode was off, or it is a `detach`
+    needs_no_history: bool = False  # a write that autograd didn't see, or one to an input, replaces it or gives it
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +81,10 @@ def spec_of(tensor: torch.Tensor) -> TensorSpec:
 
 
 class Trace:
-    def __init__(self, where: Callable[[], Origin | None]) -> None:
+    def __init__(self, where: Callable[[], Origin | None], simplified: Callable[[Any], Any]) -> None:
         self.nodes: list[Node] = []
         self.where = where
+        self.simplified = simplified  # gives a spec or a size without the symbols that have been eliminated
 
     def emit(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -> Node:
         self.nodes.append(node := Node(target, args, kwargs, spec, self.where()))
@@ -93,11 +98,14 @@ class Trace:
         if value.writes != value.root.writes:
             assert value.parent is not None
             value.node, value.writes = self._view(value, self.read(value.parent)), value.root.writes
-        elif value.node.spec is not value.spec and value.node.spec != value.spec:
+        elif value.node.spec is not value.spec and not self._same_layout(value.node.spec, value.spec):
             layout = {"dtype": value.spec.dtype, "device": value.spec.device}
             blank = self.emit(aten.empty_strided.default, (value.spec.shape, value.spec.strides), layout, value.spec)
             value.node = self.emit(aten.copy.default, (blank, value.node), {}, value.spec)
         return value.node
+
+    def _same_layout(self, first: TensorSpec, second: TensorSpec) -> bool:
+        return _strides_that_matter(self.simplified(first)) == _strides_that_matter(self.simplified(second))
 
     def result(self, value: Value) -> Node:
         """The node to return for a tensor. One that shares an input's memory must go on sharing it."""
@@ -109,8 +117,12 @@ class Trace:
         """Gives a tensor new contents, of its own shape and dtype."""
         if value.root.has_raw_view:
             raise Unsupported("it writes to a tensor that as_strided has viewed")
-        while value.parent is not None:
+        is_unseen = not torch.is_grad_enabled() or value.root.placeholder is not None
+        while value.parent is not None and value.view is not None:
+            is_unseen |= value.view.call.untracked
             node, value = self._invert(value, value.parent, node), value.parent
+        if is_unseen:
+            value.node.needs_no_history = node.needs_no_history = True
         value.node = node
         value.writes += 1
 
@@ -118,6 +130,7 @@ class Trace:
         assert value.view is not None
         call = value.view.call
         node = self.emit(call.target, (parent, *call.args[1:]), call.kwargs, call.spec)
+        node.untracked = call.untracked
         return node if value.view.piece is None else self.piece(node, value.view.piece)
 
     def _invert(self, value: Value, parent: Value, node: Node) -> Node:
@@ -128,7 +141,7 @@ class Trace:
         if name == "alias":
             return node
         is_reshape = name in ("view", "_unsafe_view", "squeeze", "unsqueeze") and value.spec.dtype == parent.spec.dtype
-        if is_reshape or (name == "expand" and _count(shape) == _count(value.spec.shape)):
+        if is_reshape or (name == "expand" and product(shape) == product(value.spec.shape)):
             return self._reshape(node, shape)
         if name in ("t", "transpose", "permute"):
             order = _permutation(name, rest, len(shape))
@@ -148,12 +161,12 @@ class Trace:
 
     def _reshape(self, node: Node, shape: tuple[Any, ...]) -> Node:
         dense = dataclasses.replace(node.spec, strides=dense_strides(node.spec.shape))
-        if _strides_that_matter(node.spec) != _strides_that_matter(dense):
+        if not self._same_layout(node.spec, dense):
             node = self.emit(aten.clone.default, (node,), {"memory_format": torch.contiguous_format}, dense)
         spec = dataclasses.replace(dense, shape=shape, strides=dense_strides(shape))
         return self.emit(aten.view.default, (node, list(shape)), {}, spec)
 
-    def to_graph(self, inputs: Sequence[Value], outputs: Sequence[Node]) -> Graph:
+    def to_graph(self, inputs: Sequence[Value], outputs: Sequence[Node], symbols: Sequence[Symbol] = ()) -> Graph:
         writes = [
             Node(aten.copy_.default, (value.placeholder, value.node), {}, value.spec)
             for value in inputs
@@ -165,11 +178,14 @@ class Trace:
         def convert(argument: Any) -> Any:
             if isinstance(argument, list | tuple):
                 return [convert(element) for element in argument]
-            return made[argument] if type(argument) is Node else argument
+            if type(argument) is Sized or isinstance(argument, Formula):
+                return sizes.node(self.simplified(getattr(argument, "formula", argument)))
+            return made[argument] if type(argument) is Node else plain(argument)
 
         for position, value in enumerate(inputs):
             made[value.placeholder] = graph.placeholder(f"arg{position}")
-            made[value.placeholder].meta["spec"] = value.spec
+            made[value.placeholder].meta["spec"] = self.simplified(value.spec)
+        sizes = SizeNodes(graph, symbols)
         for node in self.nodes + writes:
             if isinstance(node.target, torch.Tensor):
                 constants[name := f"_tensor_constant{len(constants)}"] = node.target
@@ -178,15 +194,14 @@ class Trace:
                 kwargs = {name: convert(argument) for name, argument in node.kwargs.items()}
                 name = node.target.__name__.partition(".")[0]
                 made[node] = graph.create_node("call_function", node.target, tuple(convert(node.args)), kwargs, name)
-            made[node].meta["spec"] = node.spec
+            made[node].meta["spec"] = self.simplified(node.spec)
             if node.origin is not None:
                 made[node].meta["origin"] = node.origin
+        for node, copy in made.items():
+            if node.untracked or node.needs_no_history:
+                copy.meta.update(untracked=node.untracked, needs_no_history=node.needs_no_history)
         graph.output(tuple(convert(outputs)))
         return Graph(graph, constants)
-
-
-def _count(shape: Sequence[Any]) -> int:
-    return torch.Size(shape).numel()
 
 
 def _strides_that_matter(spec: TensorSpec) -> list[Any]:

@@ -26,6 +26,8 @@ def record(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str,
         pin(recorder, args[0])
     elif op in (aten.equal.default, aten.allclose.default):
         recorder.execute(op, args, kwargs)
+        if args[0].shape != args[1].shape:
+            recorder.tracer.pin(args)
         if op is aten.allclose.default or args[0].shape == args[1].shape:
             same = recorder.expand(aten.eq.Tensor if op is aten.equal.default else aten.isclose.default, *args)
             pin(recorder, recorder.apply(aten.all.default, same))

@@ -16,7 +16,7 @@ from lampwork.frontend import backend as torch_backend
 from lampwork.frontend.compiled import CompiledFunction, alive
 from lampwork.frontend.request import Request, parse_request
 from lampwork.frontend.stand_in import compiled_forward, stand_in_for
-from lampwork.frontend.version import Version
+from lampwork.frontend.version import Version, Versions
 from lampwork.settings import disabled_by_environment
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -30,7 +30,7 @@ def compile(  # type: ignore[misc]
     model: Any = None,
     *,
     fullgraph: bool = False,
-    dynamic: bool | None = None,
+    dynamic: bool | Mapping[str, Mapping[int, tuple[int, int]]] | None = None,
     backend: str | Callable[..., Any] | None = None,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
@@ -72,14 +72,19 @@ def versions(compiled: object) -> list[Version]:
     """
     if not callable(compiled):
         raise TypeError(f"lampwork.versions takes a compiled module or function, not {compiled!r}")
-    is_module = isinstance(compiled, torch.nn.Module)
-    function = compiled_forward(compiled) or (getattr(compiled, "forward") if is_module else compiled)  # noqa: B009
-    function = getattr(function, "__func__", function)
-    if isinstance(function, CompiledFunction):
+    if function := compiled_function(compiled):
         records = function._dispatcher.records
     else:
-        records = torch_backend.versions_of(compiled) or torch_backend.versions_of(function) or []
-    return [copy.copy(record) for record in records]
+        forward = getattr(compiled, "forward", None)
+        records = torch_backend.versions_of(compiled) or torch_backend.versions_of(forward) or []
+    return Versions(map(copy.copy, records))
+
+
+def compiled_function(compiled: object) -> CompiledFunction | None:
+    """What does the work for a result of `compile`."""
+    function = compiled_forward(compiled) or (compiled.forward if isinstance(compiled, torch.nn.Module) else compiled)
+    function = getattr(function, "__func__", function)
+    return function if isinstance(function, CompiledFunction) else None
 
 
 def reset() -> None:
@@ -88,7 +93,10 @@ def reset() -> None:
     Dynamo can't drop only our versions, so if it holds any, this resets it as `torch.compiler.reset` does.
     """
     dispatchers = [function._dispatcher for function in list(alive)]
-    if torch_backend.has_versions() or any(dispatcher.dynamo for dispatcher in dispatchers):
+    route: Any = sys.modules.get("lampwork.frontend.dynamo_route")
+    if torch_backend.has_versions() or (route and route.has_been_used):
+        if route:
+            route.has_been_used = False
         torch.compiler.reset()
         torch_backend.backend.reset()
     for dispatcher in dispatchers:

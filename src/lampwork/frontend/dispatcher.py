@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -18,16 +19,21 @@ from lampwork.capture.interpreter import SUPPORTED
 from lampwork.capture.interpreter.machine import Unproved
 from lampwork.capture.interpreter.models import Model
 from lampwork.capture.recorder import NEEDS_GRADIENTS
-from lampwork.capture.recording import Capture, Recording
+from lampwork.capture.recording import Capture
+from lampwork.capture.symbolic.history import History, Policy
+from lampwork.errors import CheckFailed, MissError
 from lampwork.frontend.building import report_internal_error
-from lampwork.frontend.native import NativeVersion, Stopped
+from lampwork.frontend.native import HOT, NativeVersion, Stopped
 from lampwork.frontend.request import Request
+from lampwork.frontend.shelf import Shelf, key_of
 from lampwork.frontend.version import Version
 
 if TYPE_CHECKING:
     from lampwork.frontend.dynamo_route import DynamoRoute
 
 NESTED_MODELS: dict[int, Model] = {}
+_STATIC_FIRST = 2  # versions made before what differs between them becomes symbolic
+_HOT = "these sizes are frequent enough for a static version"
 # Libraries keep their state in globals while `is_compiling()`, so one thread captures at a time. A thread that has
 # waited this long may hold a lock that the capture needs, so it runs its call in PyTorch.
 _PATIENCE_SECONDS = 60
@@ -45,36 +51,76 @@ if hasattr(os, "register_at_fork"):
 
 class Dispatcher:
     def __init__(self, function: Callable[..., Any], request: Request, signed: object) -> None:
-        self.function, self.request, self._signed = function, request, signed
+        self.function, self.request, self.signed = function, request, signed
+        self.is_precompiling = False
+        self.backups: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # see `Policy.backups`
         self.reset()
 
     def reset(self) -> None:
         self.records: list[Version] = []
-        self.natives: tuple[NativeVersion, ...] = ()  # newest first; replaced whole, as other threads are reading it
+        self.shelf = Shelf()
         self.dynamo: dict[bool | None, DynamoRoute] = {}  # by the `dynamic` that it was given
         # By grad mode, why calls that no native version serves go to Dynamo, and with what `dynamic`.
         self._handed_over: dict[bool, tuple[str, bool | None]] = {}
+        self._history = History()
+        self._captures = self._wasted = 0  # the second counts the versions evicted without ever having run
         self._second_chances = 2
-        if self.request.dynamic or not SUPPORTED:
-            reason = "dynamic=True" if self.request.dynamic else "the capture doesn't know this version of Python"
-            self._handed_over = dict.fromkeys((False, True), (reason, self.request.dynamic))
+        self._meets_gradients = False
+        if not SUPPORTED:
+            self._hand_over_everything("the capture doesn't know this version of Python")
+        elif self.request.backend is not None and (self.request.dynamic or self.request.ranges):
+            self._hand_over_everything("another back end needs Dynamo's symbols for dynamic sizes")
+
+    def _hand_over_everything(self, reason: str) -> None:
+        self._handed_over = dict.fromkeys((False, True), (reason, bool(self.request.ranges) or self.request.dynamic))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        natives, failed_check = self.natives, None
-        for native in natives:
+        shelf, failed_check = self.shelf, None
+        for native in shelf.few or shelf.candidates(args, kwargs):
             found = native.check(self.function, args, kwargs)
             if found is not None:
                 result = native.run(*found)
                 if type(result) is not Stopped:
                     return result
+                if result is HOT:
+                    return self._promote(shelf, native, args, kwargs)
+                if native.obstacle is not None:
+                    return self._withdraw(native, native.obstacle, args, kwargs)
                 if result.label is None:
                     return self.function(*args, **kwargs)
                 failed_check = failed_check or f"{native.checks[result.label]}, and isn't now"
-        return self._miss(natives, failed_check, args, kwargs)
+        return self._miss(shelf, failed_check, args, kwargs)
 
-    def _miss(
-        self, tried: tuple[NativeVersion, ...], failed_check: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def serves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return any(native.check(self.function, args, kwargs) for native in self.shelf.versions)
+
+    def _promote(self, shelf: Shelf, symbolic: NativeVersion, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes a static version, if that takes no waiting and no other's place."""
+        has_room = len(shelf.versions) < self.request.settings.recompile_limit
+        if has_room and torch.is_grad_enabled() not in self._handed_over:
+            lock = _capturing
+            with contextlib.ExitStack() as held:
+                if lock.acquire(blocking=False):
+                    held.callback(lock.release)
+                    logs.recompiles.info("%s: %s", self._name(), _HOT)
+                    return self._capture(_HOT, Policy(allows_symbols=False), held.close, args, kwargs)
+        else:
+            symbolic.looks_for_hot_sizes = False
+        return self.call(args, kwargs)
+
+    def _withdraw(self, native: NativeVersion, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with _capturing:
+            if native in self.shelf.versions:
+                logs.graph_breaks.info("later calls go through Dynamo, as %s", reason)
+                self._drop(native)
+                self._handed_over[torch.is_grad_enabled()] = reason, self.request.dynamic
+        return self.call(args, kwargs)
+
+    def _drop(self, native: NativeVersion) -> None:
+        self.shelf = Shelf(other for other in self.shelf.versions if other is not native)
+        self.records.remove(native.record)
+
+    def _miss(self, tried: Shelf, failed_check: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if tensor_guards.is_intercepted():
             logs.graph_breaks.info("a call runs in PyTorch, as a dispatch mode, transform or tracer is watching it")
             return self.function(*args, **kwargs)
@@ -82,66 +128,124 @@ class Dispatcher:
             return self._through_dynamo(*handed_over, args, kwargs)
         if tensor_guards.has_function_mode():
             return self._through_dynamo("a torch function mode is on", self.request.dynamic, args, kwargs)
+        if torch.is_grad_enabled() and tensor_guards.has_saved_tensor_hooks():
+            # A checkpoint around the call needs two runs of it to save the same, and a watched run saves as eager does.
+            return self._through_dynamo("saved-tensor hooks are on", self.request.dynamic, args, kwargs)
+        if not self._may_compile():
+            return self._refuse(failed_check, args, kwargs)
         lock = _capturing
         if not lock.acquire(timeout=_PATIENCE_SECONDS):
             return self.function(*args, **kwargs)
         with contextlib.ExitStack() as held:
             held.callback(lock.release)
-            if self.natives is tried and torch.is_grad_enabled() not in self._handed_over:
+            if self.shelf is tried and torch.is_grad_enabled() not in self._handed_over:
                 reason = failed_check or self._explain(args, kwargs)
                 if self._make_room(reason):
-                    return self._capture(reason, held.close, args, kwargs)
+                    return self._capture(reason, self._policy(), held.close, args, kwargs)
         return self.call(args, kwargs)
 
+    def _may_compile(self) -> bool:
+        return self.request.settings.on_miss == "compile" or self.is_precompiling
+
+    def _refuse(self, failed_check: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_error = self.request.settings.on_miss == "error"
+        if is_error or logs.recompiles.isEnabledFor(logging.INFO):
+            reason = failed_check or (self._explain(args, kwargs) if self.shelf.versions else "there is none")
+            if is_error:
+                raise MissError(
+                    f"no version of {self._name()} serves this call: {reason}. Give lampwork.precompile an example or "
+                    'a range that covers it, in the same grad mode, or choose on_miss="eager".'
+                )
+            logs.recompiles.info("%s: a call runs in PyTorch, as no version serves it: %s", self._name(), reason)
+        return self.function(*args, **kwargs)
+
+    def _name(self) -> str:
+        return getattr(self.signed, "__qualname__", type(self.signed).__name__)
+
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        if not self.natives:
+        if not self.shelf.versions:
             return "first call"
-        return self.natives[0].explain(self.function, args, kwargs) or "the state that the call reads changed"
+        return self.shelf.versions[0].explain(self.function, args, kwargs) or "the state that the call reads changed"
+
+    def _can_use_symbols(self) -> bool:
+        return self.request.backend is None and not (self._meets_gradients and torch.is_grad_enabled())
+
+    def _policy(self) -> Policy:
+        dynamic = self.request.dynamic
+        has_had_its_static_versions = self._captures >= _STATIC_FIRST and not self.is_precompiling
+        return Policy(
+            self._history,
+            allows_symbols=self._can_use_symbols(),
+            follows_changes=has_had_its_static_versions if dynamic is None else dynamic,
+            frees_arguments=bool(dynamic),
+            marked=self.request.ranges,
+            backups=self.backups,
+        )
 
     def _make_room(self, reason: str) -> bool:
-        """False if the calls that need another version are to go to Dynamo, which can make one for all sizes."""
-        request, name = self.request, getattr(self._signed, "__qualname__", type(self._signed).__name__)
-        if self.natives:
-            logs.recompiles.info("%s: %s", name, reason)
-        if len(self.natives) < request.settings.recompile_limit:
+        """False if our versions keep failing to be of use, so that the calls that need another are to go to Dynamo."""
+        request, limit = self.request, self.request.settings.recompile_limit
+        if self.shelf.versions:
+            logs.recompiles.info("%s: %s", self._name(), reason)
+        removable = [native for native in reversed(self.shelf.versions) if not native.is_precompiled]
+        if len(removable) < limit or self.is_precompiling:
             return True
-        if request.dynamic is None and not request.fullgraph:
-            reason = f"recompile_limit ({request.settings.recompile_limit}) was reached when {reason}"
-            logs.recompiles.info("%s: other calls now go to Dynamo, as %s", name, reason)
+        if (
+            request.dynamic is not False
+            and not request.fullgraph
+            and (self._wasted >= limit or not self._can_use_symbols())
+        ):
+            reason = f"recompile_limit ({limit}) was reached when {reason}"
+            logs.recompiles.info("%s: other calls now go to Dynamo, as %s", self._name(), reason)
             self._handed_over[torch.is_grad_enabled()] = reason, True
             return False
-        idlest = min(reversed(self.natives), key=lambda native: native.record.calls - native.calls_at_last_eviction)
-        logs.recompiles.info("%s: recompile_limit was reached, so the least used version is dropped", name)
-        self.natives = tuple(native for native in self.natives if native is not idlest)
-        self.records.remove(idlest.record)
-        for native in self.natives:
+        idlest = min(removable, key=lambda n: (n.record.calls - n.calls_at_last_eviction, n.record.dynamic))
+        logs.recompiles.info("%s: recompile_limit was reached, so the least used version is dropped", self._name())
+        self._wasted += not idlest.record.calls
+        self._drop(idlest)
+        for native in removable:
             native.calls_at_last_eviction = native.record.calls
         return True
 
-    def _capture(self, reason: str, unlock: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        started, grad_mode = time.perf_counter(), torch.is_grad_enabled()
-        capture = Capture(NESTED_MODELS, on_give_up=unlock)  # unseen code may wait for a thread that wants to capture
+    def _capture(
+        self, reason: str, policy: Policy, unlock: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        started, grad_mode, key, result = time.perf_counter(), torch.is_grad_enabled(), key_of(args, kwargs), None
+        capture = Capture(NESTED_MODELS, unlock, policy)  # unseen code may wait for a thread that wants to capture
         try:
-            result = capture.watch(self.function, self._signed, args, kwargs)
+            result = capture.watch(self.function, self.signed, args, kwargs)
             try:
                 outcome = capture.conclude(result)
             except Exception as error:
                 report_internal_error(error, "capture", fatal=self.request.fullgraph)
                 outcome = Unproved(f"the capture failed with {type(error).__name__}", "", 0, False)
-            if isinstance(outcome, Recording):
-                record = Version(reason, "native", compile_seconds=time.perf_counter() - started)
-                self._add(NativeVersion(outcome, self.request, record), capture.inputs, args, kwargs)
-                return result
+            inputs = capture.inputs
         finally:
-            capture.release()
-        self._hand_over(outcome, grad_mode, args, kwargs)
+            result = capture.release(result)
+        if not isinstance(outcome, Unproved) and outcome.tracked_outputs is not None and self.request.backend:
+            outcome = Unproved(f"{NEEDS_GRADIENTS} from another back end", "", 0, False)
+        if isinstance(outcome, Unproved):
+            self._hand_over(outcome, grad_mode, args, kwargs)
+            return result
+        seconds = time.perf_counter() - started
+        record = Version(reason, "native", outcome.is_symbolic, compile_seconds=seconds, shapes=outcome.shapes)
+        self._meets_gradients |= outcome.tracked_outputs is not None
+        self._add(NativeVersion(outcome, self.request, record, key), inputs, args, kwargs)
         return result
 
     def _add(self, native: NativeVersion, inputs: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        request = self.request
+        native.is_precompiled = self.is_precompiling
+        chose_symbols = request.dynamic is None and not request.ranges and self._captures >= _STATIC_FIRST
+        native.looks_for_hot_sizes = native.record.dynamic and chose_symbols and request.settings.on_miss == "compile"
         # A call that changed what it read, by counting or by setting something up, may never be seen again.
-        if self.request.settings.require_full_compilation or native.check(self.function, args, kwargs) is not None:
-            native.build(inputs)
-        self.natives = (native, *self.natives)
+        is_wanted_now = self.is_precompiling or request.settings.require_full_compilation
+        # One that needs gradients is built by its next call, when eager's saved tensors have been freed.
+        if is_wanted_now or (not native.needs_gradients and native.check(self.function, args, kwargs) is not None):
+            with contextlib.suppress(CheckFailed):
+                native.build(inputs)
+        self._captures += 1
+        self.shelf = Shelf((native, *self.shelf.versions))
         self.records.append(native.record)
 
     def _hand_over(self, unproved: Unproved, grad_mode: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -151,7 +255,7 @@ class Dispatcher:
             logs.graph_breaks.info("a call ran in PyTorch, as %s; the next will be watched again", reason)
             return
         logs.graph_breaks.info("later calls go through Dynamo, as %s", reason)
-        if self.request.fullgraph and unproved.reason != NEEDS_GRADIENTS:
+        if self.request.fullgraph and not unproved.reason.startswith(NEEDS_GRADIENTS):
             from lampwork.frontend.dynamo_route import require_one_graph
 
             require_one_graph(self.function, reason, args, kwargs)
@@ -162,4 +266,6 @@ class Dispatcher:
             from lampwork.frontend.dynamo_route import DynamoRoute
 
             route = self.dynamo.setdefault(dynamic, DynamoRoute(self.function, self.request, dynamic, self.records))
-        return route.call(reason, args, kwargs)
+        if self._may_compile():
+            return route.call(reason, args, kwargs)
+        return route.call_without_compiling(reason, args, kwargs)

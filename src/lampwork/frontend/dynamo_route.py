@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, UserError
 
-from lampwork.errors import GraphBreakError, LampworkError
+from lampwork.errors import GraphBreakError, LampworkError, MissError
 from lampwork.frontend import bridge
 from lampwork.frontend.foreign import call_backend
 from lampwork.frontend.request import Request
@@ -22,6 +22,7 @@ from lampwork.frontend.stand_in import forward_of
 from lampwork.frontend.version import Version
 
 _serial = itertools.count()
+has_been_used = False  # since the last reset
 # Dynamo counts a version for each outcome of each guard, where we would evict. Past its limit it warns and runs eager.
 _LEAST_DYNAMO_LIMIT = 32
 
@@ -30,6 +31,8 @@ class DynamoRoute:
     def __init__(
         self, function: Callable[..., Any], request: Request, dynamic: bool | None, records: list[Version]
     ) -> None:
+        global has_been_used
+        has_been_used = True
         self._request = request
         # Dynamo keeps its back ends for good, so ours must not lead back to the model.
         self._compiler = _GraphCompiler(request, records)
@@ -52,15 +55,34 @@ class DynamoRoute:
         self._compiler.reason = reason
         if self._is_direct and (callee := _callee(self._function)) != self._root:
             self._root, self._compiled = callee, self._compile(callee)
+        if self._request.fullgraph:
+            return self._call_strictly(reason, args, kwargs)
+        # Where Dynamo itself fails, it then warns and runs that frame in PyTorch, which raises if the code is wrong.
+        with torch._dynamo.config.patch(suppress_errors=True):
+            result = self._compiled(*args, **kwargs)
+        if self._compiler.errors:
+            raise self._compiler.errors.pop()
+        return result
+
+    def _call_strictly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             return self._compiled(*args, **kwargs)
         except BackendCompilerFailed as error:
+            self._compiler.errors.clear()
             if isinstance(error.inner_exception, LampworkError):
                 raise error.inner_exception from error.inner_exception.__cause__
             raise
         except (Unsupported, UserError) as error:
-            if self._request.fullgraph:
-                raise _graph_break(reason, error) from error
+            raise _graph_break(reason, error) from error
+
+    def call_without_compiling(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_error = self._request.settings.on_miss == "error"
+        try:
+            with torch.compiler.set_stance("fail_on_recompile" if is_error else "eager_on_recompile"):
+                return self.call(reason, args, kwargs)
+        except RuntimeError as error:
+            if is_error and "fail_on_recompile" in str(error):
+                raise MissError(f"no version serves this call, which goes through Dynamo as {reason}") from error
             raise
 
 
@@ -89,9 +111,17 @@ class _Traced(Exception):
 class _GraphCompiler:
     def __init__(self, request: Request, records: list[Version]) -> None:
         self.request, self.records, self.reason = request, records, ""
+        self.errors: list[LampworkError] = []  # those that the user asked for, which Dynamo must not swallow
         self.__name__ = "lampwork"
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        try:
+            return self._compile(graph, inputs)
+        except LampworkError as error:
+            self.errors.append(error)
+            raise
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         started = time.perf_counter()
         version = Version(self.reason, "dynamo")
         if self.request.backend is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import torch
 from lampwork.errors import CheckFailed
 from lampwork.frontend.request import Request
 from lampwork.normal_form import check
+from lampwork.settings import Budget
 
 if TYPE_CHECKING:
     from lampwork.capture.recording import Recording
@@ -26,10 +28,20 @@ def call_backend(request: Request, graph: torch.fx.GraphModule, inputs: Sequence
 
         backend = lookup_backend(backend)
     assert callable(backend)
-    compiled: Callable[..., Any] = backend(graph, list(inputs), **keywords)
+    with _with_budget(request.settings.parsed_budget()):
+        compiled: Callable[..., Any] = backend(graph, list(inputs), **keywords)
     if not callable(compiled):
         raise TypeError(f"a back end must return a callable, but {request.backend!r} returned {compiled!r}")
     return compiled
+
+
+def _with_budget(budget: Budget | None) -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's partitioner takes only a share, and saving the least is the way to be under any size."""
+    if budget is None:
+        return contextlib.nullcontext()
+    from torch._functorch import config
+
+    return config.patch(activation_memory_budget=budget.share or 0.0)  # type: ignore[no-any-return]
 
 
 def compile_recording(request: Request, recording: Recording, inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:

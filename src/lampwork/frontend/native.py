@@ -13,9 +13,9 @@ import torch
 from lampwork import logs
 from lampwork.capture.overlap import written_input_overlaps
 from lampwork.capture.recording import Recording
-from lampwork.capture.trace import Graph
+from lampwork.capture.trace import Graph, Unsupported
 from lampwork.errors import CheckFailed
-from lampwork.frontend import foreign
+from lampwork.frontend import foreign, training
 from lampwork.frontend.building import build_program
 from lampwork.frontend.request import Request
 from lampwork.frontend.version import Version
@@ -30,8 +30,16 @@ class Stopped:
     label: int | None  # of the check that failed; None if only PyTorch can say what should happen
 
 
+HOT = Stopped(None)  # a symbolic version has served these very sizes so often that they deserve a static one
+_HOT_CALLS, _HOT_SHARE, _MOST_COUNTED = 64, 0.25, 1024
+
+
 class NativeVersion:
-    def __init__(self, recording: Recording, request: Request, record: Version) -> None:
+    def __init__(self, recording: Recording, request: Request, record: Version, key: object) -> None:
+        self.key = key  # of the arguments that a static version serves
+        self.is_precompiled = False
+        self.looks_for_hot_sizes = False
+        self._calls_by_sizes: dict[Any, int] = {}
         self.record, self.check, self.explain, self.checks = (
             record,
             recording.check,
@@ -39,23 +47,37 @@ class NativeVersion:
             recording.checks,
         )
         self.calls_at_last_eviction = 0
+        self.needs_gradients = recording.tracked_outputs is not None
+        self.obstacle: str | None = None  # why it turned out, when built, that it can serve no call
         self._recording: Recording | None = recording
         self._request = request
         self.run: Callable[[list[Any], list[Any]], Any] = self._build_and_run
 
     def _build_and_run(self, inputs: list[Any], kept: list[Any]) -> Any:
-        self.build(inputs)
-        return self.run(inputs, kept)
+        try:
+            self.build(inputs)
+        except CheckFailed as error:
+            return Stopped(error.label)
+        return Stopped(None) if self.obstacle else self.run(inputs, kept)
 
     def build(self, inputs: Sequence[torch.Tensor]) -> None:
         if (recording := self._recording) is None:
             return
         started = time.perf_counter()
-        program = _in_recorded_modes(self._compile(recording, inputs), recording)
+        if self.needs_gradients:
+            try:
+                program = training.compile_recording(self._request, recording, inputs, self.record)
+            except Unsupported as error:
+                self.obstacle, self._recording = str(error), None
+                return
+        else:
+            program = _in_recorded_modes(self._compile(recording, inputs), recording)
+        program = training.hiding_statistics(program, recording.graph)
         if recording.written:
             program = _refusing_overlap(program, recording.written)
         name = recording.replay.constants.name
         lines = [
+            *[f"if {name(self._is_hot)}(K[-2]): return {name(HOT)}"] * self.looks_for_hot_sizes,
             f"try: outputs = {name(program)}(*L)",
             f"except Exception as error: return {name(_stopped)}(error)",
             f"{name(self.record)}.calls += 1",
@@ -64,6 +86,16 @@ class NativeVersion:
         self.run = recording.replay.constants.define("\n ".join(["def replay(L, K):", *lines]), "replay")
         self._recording = None
         self.record.compile_seconds += time.perf_counter() - started
+
+    def _is_hot(self, sizes: tuple[Any, ...]) -> bool:
+        counts = self._calls_by_sizes
+        if len(counts) >= _MOST_COUNTED:
+            counts.clear()
+        count = counts[sizes] = counts.get(sizes, 0) + 1
+        if count < _HOT_CALLS or count < _HOT_SHARE * sum(counts.values()) or not self.looks_for_hot_sizes:
+            return False
+        counts[sizes] = 0
+        return True
 
     def _compile(self, recording: Recording, inputs: Sequence[torch.Tensor]) -> Program:
         request, graph = self._request, recording.graph

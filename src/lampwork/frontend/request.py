@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lampwork.errors import SettingsError
 from lampwork.frontend.backend import Backend
 from lampwork.settings import Settings
+
+_RANGES = "ranges such as {'input_ids': {1: (1, 512)}}"
+Ranges = dict[str, dict[int, tuple[int, int]]]  # by argument name and dimension, the least and greatest size
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +21,7 @@ class Request:
     dynamic: bool | None = None
     backend: str | Callable[..., Any] | None = None  # another back end, in place of our compiler
     backend_keywords: dict[str, Any] = field(default_factory=dict)  # the `mode` and `options` meant for that one
+    ranges: Ranges = field(default_factory=dict)
 
 
 def parse_request(
@@ -25,11 +29,13 @@ def parse_request(
 ) -> Request:
     if not isinstance(fullgraph, bool):
         raise SettingsError(f"fullgraph must be True or False, not {fullgraph!r}")
+    ranges = _parse_ranges(dynamic) if isinstance(dynamic, Mapping) else {}
+    dynamic = None if isinstance(dynamic, Mapping) else dynamic
     if dynamic is not None and not isinstance(dynamic, bool):
-        raise SettingsError(f"dynamic must be True, False or None, not {dynamic!r}")
+        raise SettingsError(f"dynamic must be True, False, None or {_RANGES}, not {dynamic!r}")
     if backend is None or backend == "lampwork" or isinstance(backend, Backend):
         base = backend.settings if isinstance(backend, Backend) else Settings()
-        return Request(base.updated(mode, options, **keywords), fullgraph, dynamic)
+        return Request(base.updated(mode, options, **keywords), fullgraph, dynamic, ranges=ranges)
     if isinstance(backend, str):
         import torch
 
@@ -43,4 +49,17 @@ def parse_request(
         raise SettingsError(f"options must be a mapping of names to values, not {type(options).__name__}")
     passed = {"mode": None if mode == "default" else mode, "options": dict(options or {})}
     passed = {name: value for name, value in passed.items() if value}
-    return Request(Settings().updated(**keywords), fullgraph, dynamic, backend, passed)
+    return Request(Settings().updated(**keywords), fullgraph, dynamic, backend, passed, ranges)
+
+
+def _parse_ranges(given: Mapping[Any, Any]) -> Ranges:
+    def bounds(name: Any, dim: Any, pair: Any) -> tuple[int, int]:
+        is_pair = isinstance(pair, Sequence) and len(pair) == 2 and all(type(bound) is int for bound in pair)
+        if not (isinstance(name, str) and type(dim) is int and is_pair and 1 <= pair[0] <= pair[1]):
+            raise SettingsError(f"dynamic must give {_RANGES}, from 1 up, not {{{name!r}: {{{dim!r}: {pair!r}}}}}")
+        return pair[0], pair[1]
+
+    for name, dims in given.items():
+        if not isinstance(dims, Mapping):
+            raise SettingsError(f"dynamic must give {_RANGES}, not {{{name!r}: {dims!r}}}")
+    return {name: {dim: bounds(name, dim, pair) for dim, pair in dims.items()} for name, dims in given.items()}

@@ -16,3 +16,31 @@ class Version:
     kernels: int = 0  # our kernel launches a call, those of its backward pass included
     torch_ops: tuple[str, ...] = ()  # the computing operators left to PyTorch
     saved_bytes: int = 0  # kept for the backward pass
+    shapes: str = ""  # of the first few tensor arguments, where our own capture made it
+
+
+class Versions(list[Version]):
+    """Prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no versions"
+        rows = [("", "capture", "shapes", "calls", "compile", "kernels", "reason")]
+        for number, v in enumerate(self, 1):
+            kind = v.capture + ", dynamic" * v.dynamic
+            rows.append(
+                (
+                    str(number),
+                    kind,
+                    v.shapes or "-",
+                    str(v.calls),
+                    f"{v.compile_seconds:.2f} s",
+                    str(v.kernels),
+                    v.reason,
+                )
+            )
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        aligned = [
+            [format(cell, f"{side}{width}") for cell, side, width in zip(row, "><<>>><", widths)] for row in rows
+        ]
+        return "\n".join("  ".join(cells).rstrip() for cells in aligned)

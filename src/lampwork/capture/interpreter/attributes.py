@@ -59,7 +59,7 @@ def find(vm: Interpreter, owner: Any, name: str) -> Any:
 
 def unbound_method(vm: Interpreter, owner: Any, name: str) -> Any:
     """The function to call with the owner first, where that saves making a bound method. Otherwise MISSING."""
-    if vm.watching:
+    if vm.watching and type(owner) not in vm.number_types:
         cls = type(owner)
         found = vm.lookup(cls, name)
         if type(found) in UNBOUND_KINDS and _finder(vm.lookup(cls, "__getattribute__")) is _find_in_instance:
@@ -71,6 +71,8 @@ def unbound_method(vm: Interpreter, owner: Any, name: str) -> Any:
 
 def _get(vm: Interpreter, owner: Any, name: str) -> Any:
     cls = type(owner)
+    if cls in vm.number_types:
+        return cls.__base__ if name == "__class__" else getattr(vm.domain.fix(owner), name, MISSING)
     getter = vm.lookup(cls, "__getattribute__")
     finder = _finder(getter)
     try:

@@ -58,6 +58,12 @@ def _method_of_value(vm: VM, method: Any, value: Any, /, *args: Any, **kwargs: A
     name, cls = method.__name__, method.__objclass__
     if id(value) in vm.ledger.olds and not vm.ledger.is_constant(value):
         vm.give_up(f"it uses a {type(value).__name__} made before the call")
+    if cls in (int, float) and not kwargs and _are_followed(vm, (value, *args)):
+        return vm.domain.compute(method, value, *args)
+    if type(value) in vm.number_types and (name not in _REFUSING_STRANGERS or isinstance(args[0], int | float)):
+        vm.domain.fix(value)
+    if args and type(args[0]) in vm.number_types:  # beside a complex number, a NumPy scalar or a range
+        vm.domain.fix(args[0])
     if name == "join" and len(args) == 1:
         args = (list(iterate(vm, args[0])),)
     # Python's numbers and strings answer NotImplemented to other operands without looking at them.
@@ -67,6 +73,12 @@ def _method_of_value(vm: VM, method: Any, value: Any, /, *args: Any, **kwargs: A
     elif looks and isinstance(args[0], tuple | list):
         read_plain(vm, args, leaves=True, identities=True)
     return method(value, *args, **kwargs)
+
+
+def _are_followed(vm: VM, values: tuple[Any, ...]) -> bool:
+    """Whether these are all numbers, and the domain follows at least one."""
+    kinds = set(map(type, values))
+    return not kinds.isdisjoint(vm.number_types) and kinds <= vm.number_types | {int, float, bool}
 
 
 def _method_of_iterator(vm: VM, method: Any, iterator: Any, /, *args: Any) -> Any:
@@ -92,6 +104,10 @@ _MATH = [function for function in vars(math).values() if isinstance(function, ty
 def _numeric(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in (math.prod, math.fsum) and args:
         args = (list(iterate(vm, args[0])), *args[1:])
+        if function is math.prod and not kwargs and _are_followed(vm, tuple(args[0])):
+            return functools.reduce(functools.partial(operators.binary, vm, ARITHMETIC["*"]), args[0])
+    if not kwargs and _are_followed(vm, args):
+        return vm.domain.compute(function, *args)
     read_plain(vm, (args, kwargs) if kwargs else args, leaves=function is not bytes)
     return function(*args, **kwargs)
 
@@ -273,7 +289,9 @@ def _belongs_to_abstract_class(vm: VM, method: Any, cls: type, subject: Any, /) 
 
 @model(type)
 def _type(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return type(args[0]) if len(args) == 1 and not kwargs else vm.opaque(type, *args, **kwargs)
+    if len(args) != 1 or kwargs:
+        return vm.opaque(type, *args, **kwargs)
+    return type(args[0]).__base__ if type(args[0]) in vm.number_types else type(args[0])
 
 
 @model(vars(type)["__call__"])

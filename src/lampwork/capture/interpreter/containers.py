@@ -45,6 +45,13 @@ def _read_view(vm: VM, method: Any, view: Any, /) -> Any:
 
 @model(*members((*_ALL, *_VIEWS, slice), "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"))
 def _compare(vm: VM, method: Any, left: Any, right: Any, /) -> Any:
+    base = method.__objclass__
+    if base in (tuple, list) and isinstance(right, base) and method.__name__ in ("__eq__", "__ne__"):
+        vm.ledger.read_whole(left)
+        vm.ledger.read_whole(right)
+        first, second = list(base.__iter__(left)), list(base.__iter__(right))
+        is_equal = len(first) == len(second) and all(operators.equal(vm, a, b) for a, b in zip(first, second))
+        return is_equal == (method.__name__ == "__eq__")
     if container_base(right) is not None or type(right) in (*_VIEWS, slice, types.MappingProxyType):
         read_plain(vm, (left, right), leaves=True, identities=True)
     return method(left, right)

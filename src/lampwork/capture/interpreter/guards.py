@@ -64,12 +64,14 @@ class Guards:
         self._is_kept = {*wanted, *self._distinct, *(source for pair in self._aliases for source in pair)}
         self.leaves: list[Source] = []
         self.kept: list[Source] = []
-        self._constants = Constants()
+        self.constants = Constants()
         self._functions: dict[str, str] = {}
         self._lines = [line for root in self._roots for line in self._visit(root, "", 0)]
 
-    def compile(self, conditions: Sequence[Condition] = ()) -> Callable[..., tuple[list[Any], list[Any]] | None]:
-        name, position = self._constants.name, {source: at for at, source in enumerate(self.kept)}
+    def compile(
+        self, conditions: Sequence[Condition] = (), last: Sequence[str] = ()
+    ) -> Callable[..., tuple[list[Any], list[Any]] | None]:
+        name, position = self.constants.name, {source: at for at, source in enumerate(self.kept)}
         lines = self._lines + [f"if K[{position[a]}] is not K[{position[b]}]: return" for a, b in self._aliases]
         if self._distinct:
             addresses = ", ".join(f"id(K[{position[source]}])" for source in self._distinct)
@@ -80,14 +82,14 @@ class Guards:
             (lines if takes_leaves else first).append(line)
         text = [f"def {function}(v0, L, K):\n {body}\n return True" for body, function in self._functions.items()]
         text += ["def check(function, args, kwargs):", " L = []; K = []", " try:"]
-        text += [f"  {line}" for line in first + lines]
+        text += [f"  {line}" for line in [*first, *lines, *last]]
         text += [" except Exception: return", " return L, K"]
         self._lines, self._functions = [], {}
-        check: Callable[..., Any] = self._constants.define("\n".join(text), "check")
+        check: Callable[..., Any] = self.constants.define("\n".join(text), "check")
         return check
 
     def _visit(self, source: Source, parent: str, depth: int) -> list[str]:
-        name = self._constants.name
+        name = self.constants.name
         is_leaf, is_kept = source in self._is_leaf, source in self._is_kept
         uses = len(source.tests) + len(source.children) + is_leaf + is_kept
         if not uses:
@@ -120,15 +122,17 @@ class Guards:
         return lines
 
     def _tests(self, source: Source, value: str) -> str:
-        constants = self._constants
+        constants = self.constants
         tests = [
             test.fails.format(value, constants.global_name(operand) if test is s.EQUAL else constants.name(operand))
             for test, operand in source.tests
         ]
         return f"if {' or '.join(tests)}: return"
 
-    def explain(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | list[Any]:
-        """Says which guard fails, with the old and new value. If none does, gives the values of the leaves."""
+    def explain(
+        self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | tuple[list[Any], list[Any]]:
+        """Says which guard fails, with the old and new value. If none does, gives what `check` would."""
         given = {"function": function, "args": args, "kwargs": kwargs}
         values: dict[Source, Any] = {}
         pending = self._roots[::-1]
@@ -154,7 +158,7 @@ class Guards:
         for source in self._distinct + self.leaves:
             if (other := seen.setdefault(id(values[source]), source)) is not source:
                 return f"{source.spelled()} and {other.spelled()} were different objects, are now the same"
-        return [values[source] for source in self.leaves]
+        return [values[source] for source in self.leaves], [values[source] for source in self.kept]
 
 
 def _size(source: Source) -> int:

@@ -11,11 +11,12 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from lampwork.capture.interpreter import sources as s
+from lampwork.capture.interpreter.domain import Domain
 from lampwork.capture.interpreter.sources import MISSING, Source, Step
 
 _SINGLETONS = frozenset([type(None), bool, type(...), type(NotImplemented)])
@@ -53,11 +54,12 @@ _ATTRIBUTE_STEPS = {
 class Old:
     """What is known of one old object. Holding the object keeps its id from being reused."""
 
-    __slots__ = ("before", "is_read_whole", "is_rewritten", "is_sized", "read", "source", "value", "written")
+    __slots__ = ("before", "given", "is_read_whole", "is_rewritten", "is_sized", "read", "source", "value", "written")
 
     def __init__(self, value: Any, source: Source) -> None:
         self.value, self.source = value, source
         self.read: dict[Any, Any] = {}  # by key or slot, what it held when the call began
+        self.given: dict[Any, Any] = {}  # by key or slot, what the call was given for that, if it's a followed number
         self.written: dict[Any, Any] = {}  # by key or slot, what the call last put there
         self.before: Any = None  # a container's contents before the first write
         self.is_sized = self.is_read_whole = False
@@ -74,11 +76,9 @@ class Effect:
 
 
 class Ledger:
-    def __init__(
-        self, atom_types: Iterable[type], adopt: Callable[[Any, Source], bool], give_up: Callable[..., None]
-    ) -> None:
-        self.atom_types = ATOM_TYPES.union(atom_types)
-        self.adopt, self.give_up = adopt, give_up
+    def __init__(self, domain: Domain, give_up: Callable[..., None]) -> None:
+        self.atom_types = ATOM_TYPES | domain.atom_types
+        self.domain, self.give_up = domain, give_up
         self.olds: dict[int, Old] = {}
         self.fresh: dict[int, Any] = {}  # instances and functions; containers are fresh unless they are old
         self.roots: list[Source] = []
@@ -92,16 +92,31 @@ class Ledger:
 
     # Meeting an old object
 
-    def root(self, name: str, value: Any) -> Source:
-        """Starts a path at something that each call is given."""
-        source = Source(None, s.ARGUMENT, name)
-        self.roots.append(source)
-        if name == "function":
-            self.meet(value, source)
-        else:  # the tuple and dict of arguments, whose types are certain and whose identities mean nothing
-            old = Old(value, source)
-            self._read_mapping(old, list(value.items())) if isinstance(value, dict) else self._read_tuple(value, source)
-        return source
+    def begin(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: tuple[str, ...]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Starts the paths at what each call is given, and gives the arguments to use."""
+        callee, positional, named = roots = [Source(None, s.ARGUMENT, name) for name in ("function", "args", "kwargs")]
+        self.roots += roots
+        callee.label = getattr(function, "__name__", "function")
+        self.meet(function, callee)
+        positional.tests.append((s.LENGTH, len(args)))
+        named.tests.append((s.KEYS, [*kwargs]) if kwargs else (s.EMPTY, 0))
+
+        def argument(parent: Source, key: Any, label: str | None, value: Any) -> Any:
+            source = Source(parent, s.ITEM, key)
+            source.label = label
+            return self._meet_alone(value, source)
+
+        labels = dict(enumerate(names))
+        args = tuple(argument(positional, at, labels.get(at), value) for at, value in enumerate(args))
+        return args, {name: argument(named, name, name, value) for name, value in kwargs.items()}
+
+    def _meet_alone(self, value: Any, source: Source) -> Any:
+        """For a read whose result goes straight to interpreted code, which can be given a followed number instead."""
+        if type(value) in (int, float) and (number := self.domain.follow(value, source)) is not None:
+            return number
+        return self.meet(value, source)
 
     def meet(self, value: Any, source: Source) -> Any:
         """Guards as much of a value as can be seen without reading from it."""
@@ -122,7 +137,7 @@ class Ledger:
             if id(value) in self.fresh:
                 self.give_up("an object made in the call turned up in state from before it")
             self.olds[id(value)] = Old(value, source)
-            if not self.adopt(value, source):
+            if not self.domain.adopt(value, source):
                 source.tests.append((s.TYPE, cls))
             if issubclass(cls, tuple):
                 self._read_tuple(value, source)
@@ -159,7 +174,9 @@ class Ledger:
     def is_atom(self, value: Any) -> bool:
         """Whether the value is immutable all through, so that only equality matters."""
         cls = type(value)
-        return cls in self.atom_types or ((cls is tuple or cls is frozenset) and all(map(self.is_atom, value)))
+        if cls is tuple or cls is frozenset or cls in self.domain.tuple_types:
+            return all(map(self.is_atom, value))
+        return cls in self.atom_types
 
     def is_constant(self, value: Any) -> bool:
         """Whether the value will be the same, or as good as, in every call that passes the guards."""
@@ -192,28 +209,32 @@ class Ledger:
         if key in old.written:
             return old.written[key]  # not `value`, which another thread's replayed effect may have replaced
         if key not in old.read:
-            self._guard_key(old, key, value)
+            self._guard_key(old, key, value, self._meet_alone)
         elif old.read[key] is not value:
             self.give_up(f"{s.spell(s.ITEM.spelling, old.source.spelled(), key)} changed unseen", may_pass=True)
-        return value
+            return value
+        return old.given.get(key, value)
 
-    def _guard_key(self, old: Old, key: Any, value: Any) -> None:
+    def _guard_key(self, old: Old, key: Any, value: Any, meet: Callable[[Any, Source], Any]) -> None:
         old.read[key] = value
-        if type(old.value) not in _EXACT_MAPPINGS:
-            self.meet(value, Source(old.source, s.DICT_ITEM, key))
-        elif value is MISSING:
+        is_exact = type(old.value) in _EXACT_MAPPINGS
+        if is_exact and value is MISSING:
             old.source.tests.append((s.LACKS, key))
-        else:
-            self.meet(value, Source(old.source, s.ITEM, key))
+        elif (given := meet(value, Source(old.source, s.ITEM if is_exact else s.DICT_ITEM, key))) is not value:
+            old.given[key] = given
 
     def read_slot(self, owner: Any, descriptor: Any) -> Any:
         """The value of a C-level attribute whose getter only reads, or MISSING."""
         value = s.slot(owner, descriptor)
         old = self.olds.get(id(owner)) or (self.pin(owner) if isinstance(owner, type) else None)
-        if old is not None and descriptor not in old.read and descriptor not in old.written:
+        if old is None or descriptor in old.written:
+            return value
+        if descriptor not in old.read:
             old.read[descriptor] = value
-            self.meet(value, Source(old.source, _ATTRIBUTE_STEPS.get(descriptor, s.SLOT), descriptor))
-        return value
+            source = Source(old.source, _ATTRIBUTE_STEPS.get(descriptor, s.SLOT), descriptor)
+            if (given := (self.meet if type(owner) is slice else self._meet_alone)(value, source)) is not value:
+                old.given[descriptor] = given
+        return old.given.get(descriptor, value)
 
     def read_step(self, owner: Any, step: Step, value: Any) -> Any:
         """Guards a value that the caller got from the owner by this step."""
@@ -249,6 +270,7 @@ class Ledger:
         if old is None or old.is_read_whole or isinstance(container, tuple):
             return
         old.is_read_whole = True
+        self.domain.fix(list(old.given.values()))  # whoever reads the container itself finds the plain numbers
         contents = old.before if old.before is not None else contents_of(container)
         if isinstance(container, dict | types.MappingProxyType):
             self._read_mapping(old, contents)
@@ -263,7 +285,7 @@ class Ledger:
             old.source.tests.append((s.KEYS, keys) if keys else (s.EMPTY, 0))
             for key, value in items:
                 if key not in old.read:
-                    self._guard_key(old, key, value)
+                    self._guard_key(old, key, value, self.meet)
         else:
             base = s.container_base(old.value) or types.MappingProxyType
             self.meet(tuple(keys), Source(old.source, s.ELEMENTS, base))

@@ -44,6 +44,8 @@ def _call_cached(vm: VM, method: Any, function: Any, /, *args: Any, **kwargs: An
 def query(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a function that is cheap and harmless to call again: the guards do, and compare the answer."""
     ledger = vm.ledger
+    args = tuple(a if id(a) in ledger.olds else vm.domain.fix(a) for a in args)
+    kwargs = {name: a if id(a) in ledger.olds else vm.domain.fix(a) for name, a in kwargs.items()}
     for argument in (*args, *kwargs.values()):
         if id(argument) in ledger.olds:
             ledger.pin(argument)

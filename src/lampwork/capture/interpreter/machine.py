@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +16,12 @@ from lampwork.capture.interpreter import (
     generators,
     library_models,
 )
+from lampwork.capture.interpreter.domain import Domain
 from lampwork.capture.interpreter.frames import NULL, Code, Frame, bind_arguments
 from lampwork.capture.interpreter.instructions import HANDLERS, RERAISING
 from lampwork.capture.interpreter.ledger import Ledger
-from lampwork.capture.interpreter.models import MODELS, Model
-from lampwork.capture.interpreter.sources import MISSING, Source
+from lampwork.capture.interpreter.models import MODELS
+from lampwork.capture.interpreter.sources import MISSING
 from lampwork.capture.interpreter.tracebacks import Trails, caller_at, place_of
 
 # An interpreted call takes about five real frames, and must not overflow where the real call wouldn't.
@@ -31,43 +31,6 @@ _METHOD = vars(types.MethodType)
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _NO_KEYWORDS: dict[str, Any] = {}
 _REGISTERING_MODELS = (attributes, builtin_models, containers, library_models)
-
-
-class Domain:
-    """What the interpreter is told about foreign objects, such as tensors. This one knows of none."""
-
-    atom_types: frozenset[type] = frozenset()  # immutable values, compared by equality
-    models: Mapping[int, Model] = {}  # by the id of the function that each stands for
-
-    def adopt(self, value: Any, source: Source) -> bool:
-        """Sees each old object as it is first read. True means that the domain guards it, type and all."""
-        return False
-
-    def is_leaf(self, value: Any) -> bool:
-        """Whether the domain sees whatever C code does with this object."""
-        return False
-
-    def model_for(self, function: Any) -> Model | None:
-        """The model of a C function that has none in the tables."""
-        return None
-
-    def read_attribute(self, descriptor: Any, owner: Any) -> Any:
-        """The value of a foreign C-level attribute, or MISSING if it isn't one that the domain can follow."""
-        return MISSING
-
-    def obstacle(self, function: types.FunctionType) -> str | None:
-        """Why a Python function must not be interpreted, if so."""
-        return None
-
-    def is_library(self, file: str) -> bool:
-        return False
-
-    def paused(self) -> AbstractContextManager[Any]:
-        """A context in which the domain records nothing."""
-        return nullcontext()
-
-    def stop(self) -> None:
-        """The interpreter has given up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +51,9 @@ class Interpreter:
 
     def __init__(self, domain: Domain | None = None) -> None:
         self.domain = domain or Domain()
-        self.ledger = Ledger(self.domain.atom_types, self.domain.adopt, self.give_up)
+        self.ledger = Ledger(self.domain, self.give_up)
         self.atom_types = self.ledger.atom_types
+        self.number_types = self.domain.number_types
         self.lookup = self.ledger.lookup
         self.watching = True
         self.unproved: Unproved | None = None
@@ -103,11 +67,7 @@ class Interpreter:
 
     def watch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], names: tuple[str, ...] = ()) -> Any:
         """Makes the call, and gives its result or raises its exception. `names` are for the positional arguments."""
-        self.ledger.root("function", function).label = getattr(function, "__name__", "function")
-        for source, name in zip(self.ledger.root("args", args).children, names):
-            source.label = name
-        for source in self.ledger.root("kwargs", kwargs).children:
-            source.label = source.operand
+        args, kwargs = self.ledger.begin(function, args, kwargs, names)
         try:
             result = self.call(function, args, kwargs)
             if self.open_generators:

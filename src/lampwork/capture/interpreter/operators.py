@@ -133,12 +133,12 @@ def truth(vm: Interpreter, value: Any) -> bool:
             raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
         return result
     method = vm.lookup(cls, "__len__")
-    return method is MISSING or bool(vm.call_special(method, value))
+    return method is MISSING or truth(vm, vm.call_special(method, value))
 
 
 def get_item(vm: Interpreter, owner: Any, key: Any) -> Any:
     cls = type(owner)
-    if not vm.watching or (type(key) is int and (cls is tuple or cls in vm.atom_types)):
+    if not vm.watching or (type(key) is int and (cls is tuple or cls in vm.atom_types or cls in vm.domain.tuple_types)):
         return owner[key]
     if issubclass(cls, type) and vm.lookup(cls, "__getitem__") is MISSING:
         hook = attributes.find(vm, owner, "__class_getitem__")
@@ -223,10 +223,13 @@ def mapping_items(vm: Interpreter, mapping: Any) -> list[tuple[Any, Any]] | None
 # Handing values to C code
 
 
-def read_plain(vm: Interpreter, value: Any, *, leaves: bool = False, identities: bool = False) -> None:
+def read_plain(
+    vm: Interpreter, value: Any, *, leaves: bool = False, identities: bool = False, numbers: bool = False
+) -> None:
     """Reads all of a value, before C code does. Gives up if that C code could reach Python code or hidden state.
 
     `leaves` admits the domain's objects, and `identities` objects that are hashed and compared by identity alone.
+    The numbers that the domain follows are fixed, unless `numbers` says that it will see how they are used.
     """
     pending, seen = [value], set()
     while pending and vm.watching:
@@ -236,6 +239,9 @@ def read_plain(vm: Interpreter, value: Any, *, leaves: bool = False, identities:
             continue
         if cls is tuple:
             pending += value
+        elif cls in vm.number_types:
+            if not numbers:
+                vm.domain.fix(value)
         elif cls is slice:
             pending += (value.start, value.stop, value.step)
         elif _is_plain_container(vm, value):
@@ -269,8 +275,10 @@ def _is_plain_container(vm: Interpreter, value: Any) -> bool:
     if cls in VIEW_TYPES:
         return id(value) not in vm.ledger.olds
     base = container_base(value)
-    return cls is base or (
-        base is not None and all(vm.lookup(cls, hook) is vm.lookup(base, hook) for hook in _CONTAINER_HOOKS)
+    return (
+        cls is base
+        or cls in vm.domain.tuple_types
+        or (base is not None and all(vm.lookup(cls, hook) is vm.lookup(base, hook) for hook in _CONTAINER_HOOKS))
     )
 
 

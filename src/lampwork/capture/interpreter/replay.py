@@ -20,7 +20,7 @@ class CannotRebuild(Exception):
 class Replay:
     """The body of a function that runs after the guards. Objects are rebuilt as the call left them.
 
-    `leaf` gives the expression for a fresh foreign object, and None for any other.
+    `leaf` gives the expression for a fresh foreign object or a followed number, and None for any other.
     """
 
     def __init__(self, ledger: Ledger, result: Any, leaf: Callable[[Any], str | None]) -> None:
@@ -50,6 +50,8 @@ class Replay:
         ledger = self._ledger
         if type(value) is int and value in ledger.fresh_addresses:
             raise CannotRebuild("the id() of an object made in the call")
+        if type(value) in ledger.domain.number_types:
+            return str(self._leaf(value))
         if type(value) is not tuple and ledger.is_constant(value):
             return self.constants.name(value)
         if (old := ledger.olds.get(id(value))) is not None:

@@ -6,6 +6,7 @@ Steps and tests are Python expression templates, in which `{0}` is the object an
 from __future__ import annotations
 
 import collections
+import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,15 +68,30 @@ HOLDS_NO = Test("{1} in {0}", "({1!r} in {0})", "True")
 class Source:
     """One place that was read: the result of a step from its parent."""
 
-    __slots__ = ("children", "label", "operand", "parent", "step", "tests")
+    __slots__ = ("_place", "children", "label", "operand", "parent", "step", "tests")
 
     def __init__(self, parent: Source | None, step: Step, operand: Any = None) -> None:
         self.parent, self.step, self.operand = parent, step, operand
         self.children: list[Source] = []
         self.tests: list[tuple[Test, Any]] = []
         self.label: str | None = None  # a better name than the path, where there is one
+        self._place: int | None = None
         if parent is not None:
             parent.children.append(self)
+
+    def place(self) -> int:
+        """A hash of the path, which is the same in another call that reads the same place."""
+        if self._place is None:
+            operand = self.operand
+            if type(operand) not in (int, str):
+                operand = self.label if type(operand) is types.MappingProxyType else id(operand)
+            self._place = hash((self.parent and self.parent.place(), self.step.code, operand))
+        return self._place
+
+    def is_under_argument(self) -> bool:
+        if self.parent is None:
+            return self.step is ARGUMENT and self.operand != "function"
+        return self.parent.is_under_argument()
 
     def spelled(self) -> str:
         if self.label is not None:

@@ -1,0 +1,62 @@
+"""The interpreter's one link to the objects that it knows nothing of."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from lampwork.capture.interpreter.models import Model
+from lampwork.capture.interpreter.sources import MISSING, Source
+
+
+class Domain:
+    """What the interpreter is told about foreign objects, such as tensors. This one knows of none."""
+
+    atom_types: frozenset[type] = frozenset()  # immutable values, compared by equality
+    tuple_types: frozenset[type] = frozenset()  # C subclasses of tuple that hold nothing else
+    number_types: frozenset[type] = frozenset()  # subclasses of int and float, for numbers that the domain follows
+    models: Mapping[int, Model] = {}  # by the id of the function that each stands for
+
+    def adopt(self, value: Any, source: Source) -> bool:
+        """Sees each old object as it is first read. True means that the domain guards it, type and all."""
+        return False
+
+    def follow(self, number: Any, source: Source) -> Any:
+        """Sees each int and float that is read on its own. Gives one of `number_types` for it, or None to guard it."""
+        return None
+
+    def compute(self, function: Any, *args: Any) -> Any:
+        """Applies a pure function to numbers, some of which the domain follows."""
+        return function(*args)
+
+    def fix(self, value: Any) -> Any:
+        """Guards the followed numbers in a value, which is about to be used unseen, and gives it with plain ones."""
+        return value
+
+    def is_leaf(self, value: Any) -> bool:
+        """Whether the domain sees whatever C code does with this object."""
+        return False
+
+    def model_for(self, function: Any) -> Model | None:
+        """The model of a C function that has none in the tables."""
+        return None
+
+    def read_attribute(self, descriptor: Any, owner: Any) -> Any:
+        """The value of a foreign C-level attribute, or MISSING if it isn't one that the domain can follow."""
+        return MISSING
+
+    def obstacle(self, function: types.FunctionType) -> str | None:
+        """Why a Python function must not be interpreted, if so."""
+        return None
+
+    def is_library(self, file: str) -> bool:
+        return False
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """A context in which the domain records nothing."""
+        return nullcontext()
+
+    def stop(self) -> None:
+        """The interpreter has given up."""

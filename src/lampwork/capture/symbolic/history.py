@@ -1,0 +1,34 @@
+"""What earlier captures of one callable saw, which decides the sizes and numbers that become symbols."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_REMEMBERED_CAPTURES = 8
+
+
+class History:
+    def __init__(self) -> None:
+        self._seen: dict[Any, deque[Any]] = {}
+
+    def observe(self, place: Any, value: Any) -> tuple[Any, ...]:
+        """Notes what a place holds in this capture, and gives what it held in the last few."""
+        seen = self._seen.setdefault(place, deque(maxlen=_REMEMBERED_CAPTURES))
+        earlier = tuple(seen)
+        seen.append(value)
+        return earlier
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """For one capture."""
+
+    history: History = field(default_factory=History)
+    allows_symbols: bool = True  # at all, so for the dimensions that the user marked
+    follows_changes: bool = False  # whatever differs from an earlier capture becomes a symbol
+    frees_arguments: bool = False  # so does every size of a tensor among the arguments
+    marked: Mapping[str, Any] = field(default_factory=dict)  # by argument name, the dimensions that must be symbols
+    backups: list[Any] | None = None  # if given, it gains each old tensor that is written, with its earlier contents

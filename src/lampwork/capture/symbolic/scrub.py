@@ -1,0 +1,56 @@
+"""Replaces the symbolic numbers that a call left in its result, or in older objects, with plain ones."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from lampwork.capture.interpreter import sources
+from lampwork.capture.interpreter.ledger import Ledger, contents_of
+from lampwork.capture.interpreter.replay import refill
+from lampwork.capture.symbolic.numbers import TRACKED, plain
+
+
+def scrubbed(result: Any, ledger: Ledger) -> Any:
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(value: Any) -> Any:
+        if type(value) in TRACKED:
+            return plain(value)
+        old = ledger.olds.get(id(value))
+        if type(value) in ledger.atom_types or (old is not None and old.before is None):
+            return value
+        if id(value) not in done:
+            done[id(value)] = value, value
+            done[id(value)] = value, rebuild(value)
+        return done[id(value)][1]
+
+    def rebuild(value: Any) -> Any:
+        cls, base = type(value), sources.container_base(value)
+        if cls is slice:
+            return slice(visit(value.start), visit(value.stop), visit(value.step))
+        if base is not None:
+            contents = contents_of(value)
+            cleaned = tuple(map(visit, contents))
+            if any(new is not old for new, old in zip(cleaned, contents)):
+                if base in (tuple, frozenset):
+                    maker = cls.__new__ if isinstance(cls.__new__, types.BuiltinFunctionType) else base.__new__
+                    return maker(cls, cleaned)
+                refill(value, cleaned)
+        if id(value) in ledger.fresh and cls.__dictoffset__:
+            visit(object.__getattribute__(value, "__dict__"))
+        for owner in cls.__mro__ if id(value) in ledger.fresh or id(value) in ledger.olds else ():
+            for member in vars(owner).values() if "__slots__" in vars(owner) or owner is types.CellType else ():
+                is_slot = type(member) is types.MemberDescriptorType or member is vars(types.CellType)["cell_contents"]
+                if is_slot and (held := sources.slot(value, member)) is not (cleaned_slot := visit(held)):
+                    member.__set__(value, cleaned_slot)
+        return value
+
+    for old in list(ledger.olds.values()):
+        if old.before is not None:
+            visit(old.value)
+    for effect in ledger.effects:
+        if effect.function is type.__setattr__ and type(vars(effect.arguments[0]).get(effect.arguments[1])) in TRACKED:
+            cls, name, _ = effect.arguments
+            type.__setattr__(cls, name, plain(vars(cls)[name]))
+    return visit(result)
