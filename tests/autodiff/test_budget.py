@@ -1,0 +1,152 @@
+"""The activation memory budget: what is saved, what is alive at once, and that the gradients don't change."""
+
+import itertools
+import random
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch._functorch import config as functorch_config
+from torch.nn import functional as F
+
+import lampwork
+from autodiff.harness import ROUTES, agrees, compiler, differentiating, leaf, training
+from lampwork.autodiff import flow, randomness
+from lampwork.program import tensors
+from lampwork.runtime import native
+
+ROWS, WIDTH, DEPTH = 4096, 32, 12
+ACTIVATION = ROWS * WIDTH * 4
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + F.dropout(self.down(F.gelu(self.up(self.norm(x)))), 0.1)
+
+
+def tower(depth=DEPTH):
+    return nn.Sequential(*[Residual() for _ in range(depth)])
+
+
+def saved_by(budget, route, depth=3):
+    scenario = training(lambda: tower(depth), lambda: torch.randn(ROWS, WIDTH))
+    [record] = agrees(scenario, route, activation_memory_budget=budget)
+    return record.saved_bytes
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_each_budget_gives_eagers_gradients_and_saves_no_more_than_it_may(route):
+    most = saved_by(1, route)
+    assert 0.3 * most < saved_by(0.6, route) <= 0.6 * most
+    assert 0 < saved_by("600KiB", route) <= 600 * 1024
+    assert saved_by(0, route) == 3 * randomness.STATE_BYTES
+
+
+@pytest.mark.parametrize("budget", [1, 0.4, 0])
+def test_the_record_counts_what_autograd_is_given(budget):
+    model, x, packed = tower(2), torch.randn(ROWS, WIDTH), []
+    fast = lampwork.compile(model, activation_memory_budget=budget)
+    fast(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor) or tensor, lambda same: same):
+        fast(x)
+    inputs = {tensor.data_ptr() for tensor in (x, *model.parameters())}
+    given = sum(tensor.nbytes for tensor in packed if tensor.data_ptr() not in inputs)
+    assert given == lampwork.versions(fast)[0].saved_bytes > 0
+
+
+def test_the_fastest_cut_computes_again_what_fuses():
+    def function(x, weight):
+        return (x @ weight).sin().cos().exp()
+
+    [record] = agrees(differentiating(function, (64, 32), (32, 16)))
+    assert record.saved_bytes == 64 * 16 * 4  # eager keeps three of these
+
+
+def test_pytorchs_setting_applies_to_the_back_end_unless_ours_is_given():
+    def saved(**settings):
+        torch.compiler.reset()
+        fast = compiler("dynamo", **settings)(lambda x: (x @ x).sin())
+        fast(leaf(64, 64))
+        return lampwork.versions(fast)[0].saved_bytes
+
+    with functorch_config.patch(activation_memory_budget=0.0):
+        assert (saved(), saved(activation_memory_budget=1)) == (0, 64 * 64 * 4)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_other_draws_are_repeated_without_moving_the_generator(route):
+    def function(x):
+        return (x * torch.randn_like(x)).sin() * torch.rand(4000) * x[torch.randperm(4000)]
+
+    [record] = agrees(differentiating(function, (4000,)), route, activation_memory_budget=0)
+    assert record.saved_bytes == 3 * randomness.STATE_BYTES
+
+
+@pytest.mark.parametrize("budget", [1, 0.5, 0])
+def test_a_maximum_still_finds_where_it_came_from(budget):
+    function = differentiating(lambda x, w: (x @ w).tanh().amax(0) + (x @ w.sin()).max(), (40, 3), (3, 5))
+    agrees(function, activation_memory_budget=budget)
+
+
+class Meter:
+    """Follows the bytes of the tensors that programs allocate, and of the largest arena, which stays."""
+
+    def __init__(self, monkeypatch):
+        self.live = self.peak = self.arena = 0
+        self.at_each_launch = []
+        allocate, take_arena = tensors.allocate, native.take_arena
+
+        def allocating(*layout):
+            storage = (tensor := allocate(*layout)).untyped_storage()
+            self._change(storage.nbytes())
+            weakref.finalize(storage, self._change, -storage.nbytes())
+            return tensor
+
+        def taking(size):
+            self.arena = max(self.arena, size)
+            self.at_each_launch.append(self.live)
+            return take_arena(size)
+
+        monkeypatch.setattr(tensors, "allocate", allocating)
+        monkeypatch.setattr(native, "take_arena", taking)
+
+    def _change(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def metered_step(budget, route):
+    with pytest.MonkeyPatch.context() as patch:
+        meter, fast = Meter(patch), compiler(route, activation_memory_budget=budget)(tower())
+        fast(torch.randn(ROWS, WIDTH))
+        fast(torch.randn(ROWS, WIDTH)).sum().backward()
+    return meter
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_saved_tensors_are_freed_as_the_backward_pass_proceeds(route):
+    meter = metered_step(1, route)
+    assert meter.at_each_launch[-1] < meter.peak / 2
+
+
+def test_a_lower_budget_holds_less_at_once():
+    meters = [metered_step(budget, "native") for budget in (1, 0.6, 0.3, 0)]
+    peaks = [round((meter.peak + meter.arena) / ACTIVATION) for meter in meters]
+    assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2
+
+
+def test_the_cut_is_the_least_of_all_cuts():
+    numbers = random.Random(0)
+    for _ in range(100):
+        edges = [(numbers.randrange(7), numbers.randrange(7), numbers.randrange(9)) for _ in range(18)]
+
+        def weight(side, edges=edges):
+            return sum(capacity for tail, head, capacity in edges if side[tail] and not side[head])
+
+        sides = [(True, False, *rest) for rest in itertools.product([False, True], repeat=5)]
+        assert tuple(flow.source_side(7, edges)) == min(sides, key=lambda side: (weight(side), sum(side)))
