@@ -1,6 +1,6 @@
 """Measures the errors of the vector maths functions. As a command, it tries every float32 and many float64s.
 
-cd tests && python -m codegen.maths_errors [FUNCTION ...] [--target NAME] [--bits 32|64] [--part INDEX OF]
+cd tests && python -m codegen.maths_errors [FUNCTION ...] [--target NAME] [--bits 32|64] [--middle] [--part INDEX OF]
 """
 
 import argparse
@@ -101,10 +101,11 @@ def sample_arguments(name, bits, count, seed=0):
     return [-np.abs(arrays[0])] if name == "exp_of_nonpositive" else arrays
 
 
-def long_run(name, bits, part, parts):
+def long_run(name, bits, middle, part, parts):
     if bits == 32 and arity_of(name) == 1:
         for start in range(1 << 31 if name == "exp_of_nonpositive" else 0, 1 << 32, CHUNK)[part::parts]:
-            yield [(np.arange(CHUNK, dtype=np.uint32) + np.uint32(start)).view(np.float32)]
+            if not middle or -13 <= (start >> 23) % 256 - 127 < 18:
+                yield [(np.arange(CHUNK, dtype=np.uint32) + np.uint32(start)).view(np.float32)]
     else:
         for seed in range(1024 if bits == 32 else 16)[part::parts]:
             yield sample_arguments(name, bits, CHUNK, seed)
@@ -116,6 +117,7 @@ def main():
     parser.add_argument("--target", action="append", choices=runnable_targets())
     parser.add_argument("--bits", type=int, choices=[32, 64])
     parser.add_argument("--part", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "OF"))
+    parser.add_argument("--middle", action="store_true", help="only float32 sizes from 2^-13 to 2^18")
     options, failed = parser.parse_args(), False
     torch.set_num_threads(1)
     for name in options.functions:
@@ -124,7 +126,7 @@ def main():
                 continue
             functions = {t: compiled(name, bits, target_named(t)) for t in options.target or runnable_targets()}
             worst = dict.fromkeys(functions, (0.5, ()))
-            for arrays in long_run(name, bits, *options.part):
+            for arrays in long_run(name, bits, options.middle, *options.part):
                 exact = exact_results(name, *arrays)
                 for target, function in functions.items():
                     actual = function(*arrays)

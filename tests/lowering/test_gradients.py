@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lowering.routes import assert_lowered
-from opinfo.cases import with_gradients
+from lowering.routes import assert_lowered, both_routes
 
 ROWS = torch.tensor([[0, 3, 3], [1, 0, 2]])
 
@@ -33,8 +32,9 @@ CASES = {
 }
 
 
+@both_routes
 @pytest.mark.parametrize("name", CASES)
-def test_gradients_agree(name):
+def test_gradients_agree(route, name):
     function, shapes = CASES[name]
     calls = [tuple(torch.randn(shape, dtype=torch.float64) for shape in shapes) for _ in range(2)]
-    assert_lowered("evaluator", with_gradients(function), *calls)
+    assert_lowered(route, function, *calls, gradients=True)

@@ -102,6 +102,7 @@ def _description(leaf):
 
 def _plain(tensor):
     tensor = tensor.detach().to_dense().resolve_conj().resolve_neg()
+    tensor = tensor.flatten() if tensor.ndim > 16 else tensor  # some samples have more than a reduction accepts
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

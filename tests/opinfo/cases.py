@@ -27,9 +27,11 @@ class Case:
 
 @functools.cache
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as database
 
-    return {op.full_name: op for op in op_db}
+    # Random operators come wrapped in a reseeding that no compiler captures. We seed before each call instead.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return {op.full_name: op for op in database.op_db}
 
 
 @functools.cache

@@ -30,7 +30,8 @@ and `lampwork.versions(compiled)` lists it under `torch_ops`. `LAMPWORK_LOGS=gra
 
 ## Measured
 
-PyTorch {torch}'s OpInfo and ModuleInfo databases, run through `lampwork.compile`: {extent}.
+PyTorch {torch}'s OpInfo and ModuleInfo databases, run through `lampwork.compile`:
+{extent}.
 An entry is *compiled* if on every sample a program ran with no computing operator left to PyTorch.
 
 | Type | Operators | Compiled | Modules | Compiled | Samples | Entries that disagree |
@@ -40,7 +41,8 @@ An entry is *compiled* if on every sample a program ran with no computing operat
 Each sample is compared with eager on its first call, then on new values, and, if it compiled, with NaN, infinities,
 zeros and bad indices mixed in. Values, types, strides, aliasing, writes to inputs and the type of any error must
 agree. Where values differ by more than a few roundings, float64 is the referee: our error may be at most four times
-eager's, plus four roundings. `gradients` is float32 with a backward pass; `errors` are the inputs that must raise.
+eager's, plus four roundings at the size of the largest result or of one.
+`gradients` is float32 with a backward pass; `errors` are the inputs that must raise.
 
 ```sh
 python tests/opinfo/sweep.py                  # every sample; resumes from build/opinfo.jsonl

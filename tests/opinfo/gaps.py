@@ -42,7 +42,20 @@ ALLOWANCES = {
 
 
 # Disagreements that stand, and what differs. The sweep still reports them.
-FAULTS = {}
+FAULTS = {
+    **dict.fromkeys(
+        ["_native_batch_norm_legit", "_batch_norm_with_update"],
+        "Called directly, these go through Dynamo, which predicts other strides than eager's for a permuted input.",
+    ),
+    **dict.fromkeys(
+        ["quantile", "nanquantile"],
+        "A tensor `q` outside [0, 1] gives a result and not an error: PyTorch skips that check while it is recorded.",
+    ),
+    **dict.fromkeys(
+        ["nn.functional.embedding", "nn.functional.max_unpool3d", "nn.functional.max_unpool3d.grad"],
+        "Where eager's backward pass raises, Dynamo raises during the forward call, with an error type of its own.",
+    ),
+}
 
 
 def is_known(name, dtype):

@@ -162,7 +162,7 @@ def batch_norm(
     if not training:
         call = Call(call.specs[:3], call.wanted)
         results = inference_batch_norm(call, x, weight, bias, mean, var, momentum, eps)
-        return [*results, mean, var] if functional else results
+        return [*results, mean.widen(), var.widen()] if functional else results
     if not functional:
         expect(mean is None and var is None, "a write to the running statistics")
         return batch_norm_without_statistics(call, x, weight, bias, training, momentum, eps)
