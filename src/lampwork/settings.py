@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lampwork.errors import LampworkWarning, SettingsError
@@ -30,6 +30,11 @@ class Settings:
     recompile_limit: int = 8  # versions kept per callable
     on_miss: str = "compile"  # for a call that no version serves; or "eager", or "error"
     activation_memory_budget: float | str | None = None  # a share from 0 to 1, or a size such as "512MiB"
+    verify: bool = False  # compare each new version with eager
+    debug: bool = False  # log every decision, and trace
+    trace_dir: str | os.PathLike[str] | None = None  # where every stage is written
+    fw_compiler: Callable[..., Any] | None = None  # a user's function from an FX graph and inputs to a callable
+    bw_compiler: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if self.target is not None:

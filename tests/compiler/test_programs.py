@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from compiler.agreeing import agrees, assert_close, normal
 from torch import nn
 
 import lampwork
+from compiler.agreeing import agrees, assert_close, normal
 from lampwork import pipeline
 from lampwork.codegen.cpu import launcher, llvm
 from lampwork.codegen.cpu.functions import emit_kernel, emit_support
@@ -27,8 +27,8 @@ def blocks(monkeypatch):
     """Each block that is compiled, as its graph and its program."""
     seen, compile_block = [], pipeline.compile_block
 
-    def recording(graph, target):
-        seen.append((graph, compile_block(graph, target)))
+    def recording(graph, target, watch):
+        seen.append((graph, compile_block(graph, target, watch)))
         return seen[-1][1]
 
     monkeypatch.setattr(pipeline, "compile_block", recording)

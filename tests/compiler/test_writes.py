@@ -1,8 +1,8 @@
 import pytest
 import torch
-from compiler.agreeing import agrees, normal
 
 import lampwork
+from compiler.agreeing import agrees, normal
 
 
 def test_an_update_is_one_pass_and_happens_once_to_each_element():

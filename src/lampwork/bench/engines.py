@@ -68,6 +68,14 @@ def _torch_compile(model: Any, backend: str) -> Callable[..., Any]:
     return torch.compile(model, backend=backend)
 
 
+def _inductor_tuned(model: Any) -> Callable[..., Any]:
+    import torch
+    from torch._inductor import config
+
+    config.freezing = True  # Dynamo reads this too, so it can't be an option of the call
+    return torch.compile(model, mode="max-autotune-no-cudagraphs")
+
+
 def _export_onnx(program: ExportedProgram, folder: Path) -> None:
     import torch
 
@@ -120,6 +128,7 @@ ENGINES: dict[str, TorchEngine | ExportedEngine] = {
     "lampwork": TorchEngine(_lampwork, ours=True),
     "lampwork-backend": TorchEngine(lambda model: _torch_compile(model, "lampwork"), ours=True, by_default=False),
     "inductor": TorchEngine(lambda model: _torch_compile(model, "inductor"), needs_cxx=True),
+    "inductor-tuned": TorchEngine(_inductor_tuned, needs_cxx=True, by_default=False),
     "onnxruntime": ExportedEngine(_export_onnx, _load_onnxruntime, packages=("onnxruntime", "onnx", "onnxscript")),
     "openvino": ExportedEngine(_export_openvino, _load_openvino, packages=("openvino",)),
 }

@@ -19,6 +19,7 @@ from lampwork.frontend import foreign, training
 from lampwork.frontend.building import build_program
 from lampwork.frontend.request import Request
 from lampwork.frontend.version import Version
+from lampwork.runtime.native import FreedStorage
 
 Program = Callable[..., Sequence[Any]]
 
@@ -114,6 +115,8 @@ def _is_empty(graph: Graph) -> bool:
 def _stopped(error: Exception) -> Stopped:
     if isinstance(error, CheckFailed):
         return Stopped(error.label)
+    if isinstance(error, FreedStorage):
+        raise error
     # An operator that runs in PyTorch raised. The user's code may have effects before it, or a handler around it.
     logs.graph_breaks.info("a call runs in PyTorch, as its program raised %r", error)
     return Stopped(None)

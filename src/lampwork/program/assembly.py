@@ -39,6 +39,11 @@ class Program:
     run: Callable[..., tuple[Any, ...]]
     kernels: int  # launches a call
     torch_ops: tuple[str, ...]  # the computing operators left to PyTorch
+    # What it was made from, for saving and explaining it.
+    graph: fx.GraphModule
+    steps: Sequence[Block | TorchCall]
+    blocks: Mapping[int, NativeProgram]  # the compiled form of each block, by its id
+    seconds: Mapping[str, float]  # of compiling, by stage
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         return self.run(*inputs)
@@ -48,10 +53,10 @@ def assemble(
     graph: fx.GraphModule,
     steps: Sequence[Block | TorchCall],
     blocks: Mapping[int, NativeProgram],
+    seconds: Mapping[str, float],
     *,
     check_inputs: bool,
 ) -> Program:
-    """`blocks` has the compiled form of each block, by its id."""
     writer = _Writer(graph, check_inputs)
     results = writer.output.all_input_nodes
     last_use = {node: step for step in steps for node in _operands(step) if node not in results}
@@ -66,7 +71,8 @@ def assemble(
     may_stop = any(step.graph.checks if isinstance(step, Block) else _is_check(step.node) for step in steps)
     run = writer.finish(_generators(graph, calls) if may_stop else [])
     torch_ops = tuple(dict.fromkeys(_operator_name(node) for node in calls if not _is_check(node)))
-    return Program(run, sum(len(block.plan.kernels) for block in blocks.values()), torch_ops)
+    kernels = sum(len(block.plan.kernels) for block in blocks.values())
+    return Program(run, kernels, torch_ops, graph, steps, blocks, seconds)
 
 
 def _operands(step: Block | TorchCall) -> Sequence[fx.Node]:

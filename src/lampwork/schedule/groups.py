@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from lampwork.ir.index import Axis, Index, product
+from lampwork.ir.index import Axis, Index, estimate, product
 from lampwork.ir.loops import Buffer, Core, Element, Statement, elements_in
 from lampwork.ir.origin import Origin
 
@@ -48,6 +48,11 @@ class Work:
     groups: list[Group]
     gates: list[Gate]
     writes: list[Group]
+
+
+def typical(size: Index) -> int:
+    """A size to tune for. One that varies is not taken to stay small just because it was first seen so."""
+    return size if isinstance(size, int) else max(estimate(size), 64)
 
 
 def volume(axes: tuple[Axis, ...]) -> Index:

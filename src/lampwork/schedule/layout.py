@@ -29,7 +29,7 @@ from lampwork.ir.index import (
 )
 from lampwork.ir.loops import Buffer, Core, Element, Factor, Product
 from lampwork.schedule.accesses import Access, accesses_in, accesses_of
-from lampwork.schedule.groups import Group
+from lampwork.schedule.groups import Group, typical
 from lampwork.schedule.machine import CACHE_LINE
 
 _COPYING_A_FACTOR = 4
@@ -126,7 +126,7 @@ def _pace(subscript: Index, loops: tuple[Axis, ...]) -> tuple[int, int]:
 def _padded(row: Index, element_size: int) -> Index:
     """An odd number of whole cache lines, so that a column spreads over every set of the cache."""
     line = CACHE_LINE // element_size
-    if estimate(row) < 2 * line:
+    if typical(row) < 2 * line:
         return row
     return (ceil_div(row, line) // 2 * 2 + 1) * line
 

@@ -10,7 +10,7 @@ from lampwork.ir.index import Axis, estimate, stride_along
 from lampwork.ir.loops import Buffer, Home, Loops, Stage, Statement, arithmetic_cost, indices_in, substituting
 from lampwork.schedule.accesses import CONTIGUOUS, EVERY_OTHER, accesses_of
 from lampwork.schedule.coordinates import ordinal
-from lampwork.schedule.groups import volume
+from lampwork.schedule.groups import typical, volume
 from lampwork.schedule.machine import Machine
 
 _LINE = 16  # elements of float32
@@ -127,9 +127,9 @@ def _cycles(stage: Stage, axis: Axis | None, lanes: int) -> float:
             last = accesses_of(statement)[-1]
             stored = axis is not None and not inner and last.element.buffer.home is not Home.REGISTER
             overhead += last.cost(axis) if axis and stored else _ACROSS_LANES * inner
-    extent = 1 if axis is None else estimate(axis.extent)
+    extent = 1 if axis is None else typical(axis.extent)
     busy_lanes = max(extent, 1) / max(-(-extent // lanes), 1)
-    steps = estimate(stage.loops.volume) * step
+    steps = typical(stage.loops.volume) * step
     return steps / busy_lanes + overhead if inner else (steps + overhead) / busy_lanes
 
 
@@ -143,7 +143,7 @@ def _width(axis: Axis, statements: Sequence[Statement], lanes: int) -> int:
     ]
     if cost > 160 or any(access.cost(axis) > EVERY_OTHER for access in in_memory):
         return lanes
-    extent = estimate(axis.extent)
+    extent = typical(axis.extent)
     # A light sum, and a window over scratch, wait on their chains of additions; a sum down columns, on memory.
     sums = any(statement.kind == "reduce" for statement in statements) and cost <= 8
     down_columns = sums and len(statements) == 1 and axis not in statements[0].inner and len(in_memory) <= 3

@@ -33,7 +33,7 @@ from lampwork.ir.loops import (
     walk,
 )
 from lampwork.schedule.accesses import CONTIGUOUS, TRANSPOSED, Access, accesses_in, accesses_of, transposing_stride
-from lampwork.schedule.groups import Group
+from lampwork.schedule.groups import Group, typical
 from lampwork.schedule.machine import CACHE_LINE, Machine
 
 _PANELS_PER_ROW_TILE = 4  # enough work on a tile of the left operand to hide fetching the next one
@@ -67,7 +67,7 @@ def _transposed(core: Product) -> Product:
 
 def _cycles(core: Product, epilogue: list[Access], machine: Machine) -> float:
     lanes = machine.lanes(core.right.dtype)
-    rows, columns, depth = (estimate(axis.extent) for axis in (core.left.rows, core.columns, core.left.depth))
+    rows, columns, depth = (typical(axis.extent) for axis in (core.left.rows, core.columns, core.left.depth))
     vectors = -(-columns // lanes)
     if _streaming_axis(core, machine) is not None:
         return vectors * depth * max(1, rows / 2)
@@ -106,7 +106,7 @@ def _streaming_axis(core: Product, machine: Machine) -> Axis | None:
     stored = right.operands[0] if isinstance(right, Apply) and right.name == "cast" else right
     if not isinstance(stored, Element) or stored.buffer.strides is None:
         return None
-    long_axes = [axis for axis in (*core.depth, core.columns) if estimate(axis.extent) >= machine.lanes(right.dtype)]
+    long_axes = [axis for axis in (*core.depth, core.columns) if typical(axis.extent) >= machine.lanes(right.dtype)]
     return next((axis for axis in long_axes if stride_along(stored.offset, axis) == 1), None)
 
 
