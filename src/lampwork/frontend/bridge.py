@@ -102,7 +102,7 @@ class _Stages:
         self.written_inputs = frozenset(i for i, info in enumerate(metadata.input_info) if info.mutates_data)
         version = self.version
         annotate(module)
-        program = self._compile(module) or module
+        program = self._compile(module, is_backward=False) or module
         version.dynamic = any(isinstance(value, torch.SymInt) for value in example_inputs)
         metadata.bw_donated_idxs = []  # we overwrite no saved tensor, so `retain_graph` stays possible
 
@@ -134,12 +134,14 @@ class _Stages:
         return _boxed(run)
 
     def _compile_stage(self, graph: Any) -> Runner:
-        return raising_as_eager(self._compile(graph), graph)
+        return raising_as_eager(self._compile(graph, is_backward=True), graph)
 
-    def _compile(self, graph: Any) -> Runner | None:
+    def _compile(self, graph: Any, *, is_backward: bool) -> Runner | None:
         # The compiler makes real constants, and this is called under the fake mode that traced the graph.
         with torch.utils._python_dispatch._disable_current_modes():
-            return build_program(graph, self.settings, self.version, check_inputs=True, fullgraph=self.fullgraph)
+            return build_program(
+                graph, self.settings, self.version, check_inputs=True, fullgraph=self.fullgraph, is_backward=is_backward
+            )
 
 
 def _unboxed(program: Runner, inputs: list[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lampwork.errors import CompilerError, LampworkWarning
-from lampwork.frontend.version import Version
+from lampwork.frontend.version import Built, Version
 from lampwork.settings import Settings
 
 # The project's tests set this, so that a fault of ours fails a test instead of hiding behind eager's right answer.
@@ -18,7 +18,7 @@ _reported: set[str] = set()
 
 
 def build_program(
-    graph: Any, settings: Settings, version: Version, *, check_inputs: bool, fullgraph: bool
+    graph: Any, settings: Settings, version: Version, *, check_inputs: bool, fullgraph: bool, is_backward: bool = False
 ) -> Callable[..., tuple[Any, ...]] | None:
     """Compiles the graph and adds its figures to the version. None means that PyTorch must run it."""
     try:
@@ -34,6 +34,7 @@ def build_program(
             f"require_full_compilation is set, but these operators would run in PyTorch: "
             f"{_with_origins(graph, program.torch_ops)}. Rewrite them, or drop the setting."
         )
+    version.built.append(Built(program, is_backward))
     version.kernels += program.kernels
     version.torch_ops += tuple(program.torch_ops)
     run: Callable[..., tuple[Any, ...]] = program.run

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from lampwork.program import Program
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    """One program of a version. A backward pass may be several, each built when it first runs."""
+
+    program: Program
+    is_backward: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -17,6 +28,7 @@ class Version:
     torch_ops: tuple[str, ...] = ()  # the computing operators left to PyTorch
     saved_bytes: int = 0  # kept for the backward pass
     shapes: str = ""  # of the first few tensor arguments, where our own capture made it
+    built: list[Built] = field(default_factory=list, repr=False)  # in the order in which they were compiled
 
 
 class Versions(list[Version]):
