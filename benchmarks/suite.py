@@ -17,7 +17,10 @@ from lampwork.bench.table import MISSING, format_peak, format_seconds, format_ta
 from lampwork.bench.target import BenchError, Target
 from lampwork.cli import engine_names, positive_integer
 
-_FUNCTIONS_FILE = Path(__file__).with_name("functions.py")
+
+def _targets(file: str, *names: str) -> dict[str, Target]:
+    return {name: Target(f"{Path(__file__).with_name(file)}:{name}") for name in names}
+
 
 MODELS = {
     "minilm": Target("sentence-transformers/all-MiniLM-L6-v2", batch=1, length=32),
@@ -26,8 +29,14 @@ MODELS = {
     "resnet": Target("microsoft/resnet-50", batch=1, length=224),
     "vit": Target("google/vit-base-patch16-224", batch=1, length=224),
 }
-FUNCTIONS = {name: Target(f"{_FUNCTIONS_FILE}:{name}") for name in ("sin_cos", "relu_mean")}
-WORKLOADS = MODELS | FUNCTIONS
+WORKLOADS = {
+    **MODELS,
+    "minilm_b32": Target("sentence-transformers/all-MiniLM-L6-v2", batch=32, length=23),
+    "distilbert_b8": Target("distilbert/distilbert-base-uncased", batch=8, length=53),
+    "whisper": Target("openai/whisper-tiny", batch=1, length=19),
+    **_targets("networks.py", "llama_long", "written_attention", "mobilenet", "unet", "lstm_cell", "recommender"),
+    **_targets("functions.py", "rms_norm", "rotary", "swiglu", "cross_entropy", "adam_step", "sin_cos", "relu_mean"),
+}
 
 Results = Mapping[str, Mapping[str, Result]]  # by workload, then by engine
 
