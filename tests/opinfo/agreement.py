@@ -30,7 +30,7 @@ class Outcome:
 
 def outcome_of(function, tensors):
     outcome = Outcome(copies_of(tensors))
-    torch.manual_seed(7)
+    torch.default_generator.manual_seed(7)  # `torch.manual_seed` formats a traceback for each other device
     try:
         outcome.result = function(*outcome.inputs)
     except Exception as error:

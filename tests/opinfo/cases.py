@@ -54,8 +54,8 @@ def units():
     )
 
 
-def cases_of(name, dtype, limit=None, seed=0):
-    """The first `limit` samples in a seeded order, every other one with strided tensors; or all of them, both ways."""
+def cases_of(name, dtype, seed=0):
+    """What makes each case: all samples in a seeded order, every other one strided, and then each the other way."""
     if dtype == ERRORS:
         samples = [(sample, sample) for sample in _seeded(seed, _error_samples, operators()[name])]
     else:
@@ -63,12 +63,13 @@ def cases_of(name, dtype, limit=None, seed=0):
         info = modules().get(name) or operators()[name]
         element_type = torch.float32 if dtype == GRADIENTS else getattr(torch, dtype)
         samples = list(zip(*[_seeded(seed + again, make, info, element_type) for again in (0, 1)]))
-    chosen = itertools.product(range(len(samples)), [False] if dtype == ERRORS else [False, True])
-    if limit is not None:
-        numbers = random.Random(f"{name} {dtype} {seed}").sample(range(len(samples)), len(samples))[:limit]
-        chosen = zip(numbers, itertools.cycle([False] if dtype == ERRORS else [False, True]))
-    for number, strided in chosen:
-        yield _case(f"sample {number}{', strided' * strided}", *samples[number], strided)
+    numbers = random.Random(f"{name} {dtype} {seed}").sample(range(len(samples)), len(samples))
+    rounds = [[False]] if dtype == ERRORS else [[False, True], [True, False]]
+    return [
+        functools.partial(_case, f"sample {number}{', strided' * strided}", *samples[number], strided)
+        for ways in rounds
+        for number, strided in zip(numbers, itertools.cycle(ways))
+    ]
 
 
 def with_gradients(function):

@@ -10,7 +10,9 @@ NO_PROGRAM = "(no program)"  # in place of an operator's name: the call was not 
 class Verdict:
     name: str
     dtype: str
-    samples: int = 0
+    cases: int = 0  # that the database has, a sample's strided form being one more
+    tried: int = 0  # the first so many of them
+    samples: int = 0  # those tried on which eager succeeds, or that are error inputs
     native: int = 0  # samples on which a program of ours ran, with nothing left to PyTorch
     left: list = field(default_factory=list)  # what PyTorch ran for the others
     failures: list = field(default_factory=list)
@@ -19,8 +21,12 @@ class Verdict:
     def is_native(self):
         return 0 < self.samples == self.native and not self.failures
 
+    def reaches(self, limit):
+        return self.tried >= min(self.cases, limit or self.cases)
+
 
 def read_journal(path):
+    """A later line for an entry goes on from the earlier one, and replaces it."""
     verdicts = [Verdict(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
     return {(verdict.name, verdict.dtype): verdict for verdict in verdicts}
 

@@ -12,18 +12,24 @@ from lowering.reference import Reference, Untraceable, copies_of
 from opinfo import gaps
 from opinfo.agreement import Disagreement, assert_agrees, outcome_of
 from opinfo.cases import ERRORS, GRADIENTS, cases_of, with_gradients
-from opinfo.journal import NO_PROGRAM, Verdict
+from opinfo.journal import NO_PROGRAM
 
 SPECIAL_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -0.0]
 SPECIAL_INTEGERS = [0, -1, 1, 100, -100]
 
 
-def judge(name, dtype, *, limit=None, seed=0, evaluator=False, dynamic=False):
-    """With `evaluator`, the IR is run by NumPy and not compiled, which tells a rule's fault from a kernel's."""
-    verdict = Verdict(name, dtype)
+def judge(verdict, *, limit=None, seed=0, evaluator=False, dynamic=False):
+    """Takes a verdict further, to the first `limit` cases or to all.
+
+    With `evaluator`, the IR is run by NumPy and not compiled, which tells a rule's fault from a kernel's.
+    """
+    name, dtype = verdict.name, verdict.dtype
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        for case in cases_of(name, dtype, limit, seed):
+        makers = cases_of(name, dtype, seed)
+        verdict.cases = len(makers)
+        for case in (make() for make in makers[verdict.tried : limit]):
+            verdict.tried += 1
             case.signed_zeros = dtype != GRADIENTS and gaps.keeps_signed_zeros(name)
             try:
                 left = (_evaluate if evaluator else _compile)(case, name, dtype, dynamic)
@@ -36,7 +42,6 @@ def judge(name, dtype, *, limit=None, seed=0, evaluator=False, dynamic=False):
                 verdict.samples += 1
                 verdict.native += not left
                 verdict.left = sorted({*verdict.left, *left})
-    return verdict
 
 
 def _agrees(compiled, case, name, tensors, **options):

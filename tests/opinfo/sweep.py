@@ -4,11 +4,12 @@
     python tests/opinfo/sweep.py --only 'pool' --samples 4  # some of it
 
 Each verdict is added to a journal, and a run skips what its journal already holds, so a sweep can be stopped and
-resumed, or split into shards that share one journal. The work is done in forked processes: a crash or a hang costs
-one verdict.
+resumed, taken further with more `--samples`, or split into shards that share one journal. The work is done in forked
+processes: a crash or a hang costs one verdict.
 """
 
 import argparse
+import gc
 import os
 import re
 import signal
@@ -44,19 +45,19 @@ def parse_arguments(arguments):
     return parser.parse_args(arguments)
 
 
-def work(units, options, deadline):
+def work(verdicts, options, deadline):
     """The body of a forked process."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # PyTorch's kernels warn about many samples
-    for unit in units:
+    for verdict in verdicts:
         if time.monotonic() > deadline:
             break
         signal.alarm(SECONDS_FOR_A_SAMPLE * min(options.samples or 60, 60))
         try:
-            verdict = judge(
-                *unit, limit=options.samples, seed=options.seed, evaluator=options.evaluator, dynamic=options.dynamic
+            judge(
+                verdict, limit=options.samples, seed=options.seed, evaluator=options.evaluator, dynamic=options.dynamic
             )
         except Exception:
-            verdict = Verdict(*unit, failures=[traceback.format_exc(limit=-3)])
+            verdict = Verdict(verdict.name, verdict.dtype, failures=[traceback.format_exc(limit=-3)])
         record(options.journal, verdict)
 
 
@@ -65,7 +66,7 @@ def sweep(units, options):
 
     def remaining():
         done = read_journal(options.journal)
-        return [unit for unit in units if unit not in done]
+        return [done.get(u) or Verdict(*u) for u in units if u not in done or not done[u].reaches(options.samples)]
 
     while time.monotonic() < deadline and (todo := remaining()):
         print(f"{len(todo)} of {len(units)} to go", flush=True)
@@ -75,7 +76,8 @@ def sweep(units, options):
             finally:
                 os._exit(0)
         if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-            record(options.journal, Verdict(*(remaining() or todo)[0], failures=[f"the process died ({status})"]))
+            last = (remaining() or todo)[0]
+            record(options.journal, Verdict(last.name, last.dtype, failures=[f"the process died ({status})"]))
 
 
 def summarise(verdicts):
@@ -98,6 +100,7 @@ def main(arguments=None):
     shard, shards = map(int, options.shard.split("/"))
     units = [unit for unit in cases.units() if re.search(options.only, unit[0])]
     units = [unit for unit in units if not options.dtypes or unit[1] in options.dtypes][shard - 1 :: shards]
+    gc.freeze()  # the databases are millions of objects, which each collection would walk
     options.journal.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LAMPWORK_CACHE_DIR"] = cache
