@@ -26,14 +26,15 @@ from lampwork.partition.drafts import Draft, stand_in
 from lampwork.partition.draws import separate_draws
 from lampwork.partition.layouts import is_readable, is_writable, storage_copies_read_directly
 from lampwork.partition.numbers import TAKE_NUMBERS_AS_TENSORS, is_number, number_of
+from lampwork.partition.policy import Policy
 from lampwork.partition.steps import Block, Partition, TorchCall
 
 _COPY_INTO = torch.ops.aten.copy_.default
 
 
-def partition(graph: fx.Graph) -> Partition:
+def partition(graph: fx.Graph, policy: Policy | None = None) -> Partition:
     """Rewrites the graph in two ways: uses of a final `copy_` go to its placeholder, and draws are separated."""
-    return _Cutter(graph).run()
+    return _Cutter(graph, policy or Policy()).run()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,13 +50,14 @@ class _FloatingView:
 
 
 class _Cutter:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, policy: Policy) -> None:
+        self.policy = policy
         self.known = frozenset(symbols(i for node in graph.find_nodes(op="placeholder") for i in _indices(node)))
         self.blanks = separate_draws(graph, self.known)
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.copied_storages = storage_copies_read_directly(self.nodes)
         self.steps: list[Draft | TorchCall] = []
-        self.open = Draft()
+        self.open = Draft(torch.device("cpu"))
         self.computed_in: dict[fx.Node, Draft] = {}
         self.views: dict[fx.Node, _FloatingView] = {}
         self.numbers: set[fx.Node] = set()
@@ -73,7 +75,7 @@ class _Cutter:
         for result in self.nodes[-1].all_input_nodes:
             self._provide(result)
         for write in left:
-            self._leave_to_torch(write)
+            self._leave_to_torch(write, "a write that we can't make")
         return Partition(self._finish())
 
     def _final_writes(self) -> list[fx.Node]:
@@ -101,6 +103,8 @@ class _Cutter:
             self.steps.append(TorchCall(node, computes=False))
             return
         try:
+            if reason := self.policy.keeps(node):
+                raise Unsupported(reason)
             if node.target is normal_form.check:
                 self._lower_check(node)
             elif (lowering := lowering_of(node.target)) is None:
@@ -112,7 +116,7 @@ class _Cutter:
         except Unsupported as reason:
             if _computes(node):
                 logging.getLogger("lampwork.graph").info("%s runs in PyTorch: %s", node.target, reason)
-            self._leave_to_torch(node)
+            self._leave_to_torch(node, str(reason))
 
     # Our side
 
@@ -120,10 +124,15 @@ class _Cutter:
         call, results = self._call_for(node)
         expect(node not in self.copied_storages, "a result whose storage matters")
         expect(all(is_writable(call.specs[position], self.known) for position in results), "a result we can't store")
+        self._open_on([*results.values(), *node.all_input_nodes])
         numbers = self.numbers if node.target in TAKE_NUMBERS_AS_TENSORS else set()
         args = [number_of(arg) if numbers and arg in numbers else self._argument(arg) for arg in node.args]
         values = lowering(call, args, self._keywords(node))
+        for made in self.open.new_nodes(value for value in [*values, *call.conditions] if value is not None):
+            if reason := self.policy.refuses(made, self.open.device):
+                raise Unsupported(reason)
         origin = node.meta.get("origin")
+        self.open.operators.append(node)
         self.open.checks += [Check(self.open.adopt(condition, origin), None) for condition in call.conditions]
         for position, result in results.items():
             value = values[position]
@@ -131,6 +140,16 @@ class _Cutter:
             self.open.adopt(value, origin)
             self.open.values[result] = value
             self.computed_in[result] = self.open
+
+    def _open_on(self, nodes: list[fx.Node]) -> None:
+        """Sees to it that the open block is on the device of these tensors."""
+        devices = {spec.device for node in nodes if isinstance(spec := node.meta.get("spec"), TensorSpec)}
+        expect(len(devices) <= 1, "tensors on several devices")
+        for device in devices:
+            expect(self.policy.serves(device), f"a tensor on {device}")
+            if device != self.open.device:
+                self._close()
+                self.open.device = device
 
     def _float(self, node: fx.Node, lowering: Lowering) -> None:
         call, results = self._call_for(node)
@@ -177,6 +196,7 @@ class _Cutter:
         return self.open.read(node)
 
     def _lower_check(self, node: fx.Node) -> None:
+        self._open_on(node.all_input_nodes)
         condition, label = self._argument(node.args)
         expect(isinstance(condition, Value) and condition.dtype is DType.bool, "a condition that is not bool")
         self.open.checks.append(Check(self.open.adopt(condition.all(), node.meta.get("origin")), label))
@@ -184,6 +204,7 @@ class _Cutter:
     def _lower_writes(self, writes: list[fx.Node]) -> list[fx.Node]:
         """Returns the writes left to PyTorch: all or none, so that no write of ours comes before one's read."""
         try:
+            self._open_on([operand for write in writes for operand in write.all_input_nodes])
             stores = [(write, *self._store(write)) for write in writes]
         except Unsupported:
             return writes
@@ -201,14 +222,14 @@ class _Cutter:
 
     # PyTorch's side
 
-    def _leave_to_torch(self, node: fx.Node) -> None:
+    def _leave_to_torch(self, node: fx.Node, reason: str) -> None:
         computes = _computes(node)
         # A call may not overtake a check, which could be what keeps it from raising, nor a write overtake a read.
         if computes and (self.open.checks or _may_write(node)):
             self._close()
         for operand in node.all_input_nodes:
             self._provide(operand)
-        self.steps.append(TorchCall(node, computes))
+        self.steps.append(TorchCall(node, computes, reason if computes else ""))
 
     def _provide(self, node: fx.Node) -> None:
         """Sees to it that PyTorch has the node's value before the next step."""
@@ -225,7 +246,7 @@ class _Cutter:
 
     def _close(self) -> None:
         self.steps.append(self.open)
-        self.open = Draft()
+        self.open = Draft(self.open.device)
 
     def _finish(self) -> tuple[Block | TorchCall, ...]:
         """Goes backwards, as a block's inputs decide what the blocks before it must give."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+import torch
 from torch import fx
 
 from lampwork.ir.graph import Check, Graph, Input, Node, Output, Write
@@ -21,7 +24,9 @@ def stand_in(spec: TensorSpec) -> Value:
 class Draft:
     """Its inputs and outputs are settled last, when it is known which values later steps use."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.operators: list[fx.Node] = []
         self.values: dict[fx.Node, Value] = {}
         self.checks: list[Check] = []
         self.writes: dict[fx.Node, Write] = {}
@@ -51,6 +56,16 @@ class Draft:
                 self._nodes[node] = None
         return value.node
 
+    def new_nodes(self, values: Iterable[Value]) -> list[Node]:
+        """Those that adopting the values would take in."""
+        found: dict[Node, None] = {}
+        pending = [value.node for value in values]
+        while pending:
+            if (node := pending.pop()) not in self._nodes and node not in found:
+                found[node] = None
+                pending += node.args
+        return list(found)
+
     def export(self, node: fx.Node) -> None:
         self._exports[node] = None
 
@@ -63,4 +78,6 @@ class Draft:
             if isinstance(node.op, Input):
                 node.op = Input(len(inputs), node.op.strides)
                 inputs.append(sources[node])
-        return Block(graph, tuple(inputs), tuple(self._exports)) if graph.nodes else None
+        if not graph.nodes:
+            return None
+        return Block(graph, tuple(inputs), tuple(self._exports), self.device, tuple(self.operators))

@@ -35,7 +35,7 @@ def separate_draws(graph: fx.Graph, known: frozenset[Symbol]) -> set[fx.Node]:
         if node.target not in _IGNORE_VALUES and node.target is not _aten.native_dropout.default:
             continue
         source = node.all_input_nodes[0]
-        if not is_writable(source.meta.get("spec"), known):
+        if not is_writable(source.meta.get("spec"), known) or source.meta["spec"].device.type != "cpu":
             continue
         with graph.inserting_before(node):
             if node.target in _IGNORE_VALUES:

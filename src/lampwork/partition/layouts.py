@@ -38,7 +38,7 @@ def storage_copies_read_directly(nodes: Sequence[fx.Node]) -> set[fx.Node]:
 
 def is_readable(spec: Spec, known: frozenset[Symbol]) -> bool:
     """`known` are the symbols that the graph's inputs give values to."""
-    if not isinstance(spec, TensorSpec) or spec.dtype not in DTYPES or spec.device.type != "cpu":
+    if not isinstance(spec, TensorSpec) or spec.dtype not in DTYPES:
         return False
     return _has_known_sizes(spec.shape, spec.strides, known)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from lampwork.ir.graph import Graph
@@ -16,6 +17,13 @@ class Block:
     graph: Graph
     inputs: tuple[fx.Node, ...]
     outputs: tuple[fx.Node, ...]
+    device: torch.device  # of every tensor that it reads or makes
+    operators: tuple[fx.Node, ...]  # the computing ones that were lowered into it
+
+    @property
+    def written(self) -> list[int]:
+        """The position of the input that each of the graph's writes goes to."""
+        return [write.target.op.position for write in self.graph.writes]  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +32,7 @@ class TorchCall:
 
     node: fx.Node
     computes: bool
+    reason: str = ""  # why one that computes is not in a block
 
 
 @dataclass(frozen=True, slots=True)

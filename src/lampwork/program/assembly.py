@@ -30,6 +30,7 @@ from lampwork.ir.index import (
 from lampwork.normal_form import TensorSpec
 from lampwork.partition import Block, TorchCall
 from lampwork.program import tensors
+from lampwork.program.executable import Executable
 from lampwork.runtime.arena import HUGE_PAGE
 from lampwork.runtime.native import NativeProgram
 
@@ -42,7 +43,7 @@ class Program:
     # What it was made from, for saving and explaining it.
     graph: fx.GraphModule
     steps: Sequence[Block | TorchCall]
-    blocks: Mapping[int, NativeProgram]  # the compiled form of each block, by its id
+    blocks: Mapping[int, NativeProgram | Executable]  # the compiled form of each block, by its id
     seconds: Mapping[str, float]  # of compiling, by stage
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
@@ -52,7 +53,7 @@ class Program:
 def assemble(
     graph: fx.GraphModule,
     steps: Sequence[Block | TorchCall],
-    blocks: Mapping[int, NativeProgram],
+    blocks: Mapping[int, NativeProgram | Executable],
     seconds: Mapping[str, float],
     *,
     check_inputs: bool,
@@ -61,17 +62,19 @@ def assemble(
     results = writer.output.all_input_nodes
     last_use = {node: step for step in steps for node in _operands(step) if node not in results}
     for step in steps:
-        if isinstance(step, Block):
-            writer.block(step, blocks[id(step)])
-        else:
+        if isinstance(step, TorchCall):
             writer.torch_call(step.node)
+        elif isinstance(compiled := blocks[id(step)], NativeProgram):
+            writer.native_block(step, compiled)
+        else:
+            writer.executable_block(step, compiled)
         writer.release([node for node in _operands(step) if last_use.get(node) is step])
 
     calls = [step.node for step in steps if isinstance(step, TorchCall) and step.computes]
     may_stop = any(step.graph.checks if isinstance(step, Block) else _is_check(step.node) for step in steps)
     run = writer.finish(_generators(graph, calls) if may_stop else [])
     torch_ops = tuple(dict.fromkeys(_operator_name(node) for node in calls if not _is_check(node)))
-    kernels = sum(len(block.plan.kernels) for block in blocks.values())
+    kernels = sum(len(b.plan.kernels) if isinstance(b, NativeProgram) else b.launches for b in blocks.values())
     return Program(run, kernels, torch_ops, graph, steps, blocks, seconds)
 
 
@@ -97,7 +100,10 @@ def _generators(graph: fx.GraphModule, calls: Sequence[fx.Node]) -> list[torch.G
     random = [node for node in calls if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())]
     arguments = [argument for node in random for argument in (*node.args, *node.kwargs.values())]
     values = [_constant(graph, a) if isinstance(a, fx.Node) and a.op == "get_attr" else a for a in arguments]
-    return [torch.default_generator] * bool(random) + [value for value in values if isinstance(value, torch.Generator)]
+    specs = [spec for node in graph.graph.nodes if isinstance(spec := node.meta.get("spec"), TensorSpec)]
+    gpus = {spec.device.index or 0 for spec in specs if spec.device.type == "cuda"}
+    defaults = [torch.default_generator, *[torch.cuda.default_generators[gpu] for gpu in gpus]] if random else []
+    return defaults + [value for value in values if isinstance(value, torch.Generator)]
 
 
 class _Writer:
@@ -145,9 +151,9 @@ class _Writer:
         self._lines.append(f"{self._define(node)} = {function}({', '.join(arguments)})")
         self._bind_symbols(self._names[node], node.meta.get("spec"))
 
-    def block(self, block: Block, native: NativeProgram) -> None:
+    def native_block(self, block: Block, native: NativeProgram) -> None:
         plan = native.plan
-        written = [block.inputs[write.target.op.position] for write in block.graph.writes]  # type: ignore[union-attr]
+        written = [block.inputs[position] for position in block.written]
         addresses = [self._address(self._readable(node := block.inputs[p], node in written), node) for p in plan.inputs]
         for node in block.outputs:
             self._conformed[node] = self._define(node)
@@ -160,6 +166,19 @@ class _Writer:
             sizes = ", ".join(map(self._size, plan.symbols))
             runner = f"{self._global(native.at)}({sizes})" if sizes else self._global(native.at())
             self._lines.append(f"{runner}({', '.join(addresses)})")
+        self._note_writes(written)
+
+    def executable_block(self, block: Block, executable: Executable) -> None:
+        written = [block.inputs[position] for position in block.written]
+        inputs = [self._readable(node, node in written) for node in block.inputs]
+        sizes = "".join(self._size(symbol) + ", " for symbol in executable.symbols)
+        for node in block.outputs:
+            self._conformed[node] = self._define(node)
+        outputs = ", ".join(self._names[node] for node in block.outputs)
+        self._lines.append(f"[{outputs}] = {self._global(executable)}(({sizes}), {', '.join(inputs)})")
+        self._note_writes(written)
+
+    def _note_writes(self, written: Sequence[fx.Node]) -> None:
         if written:
             self._lines.append(f"{self._global(tensors.note_writes)}({', '.join(map(self._value, written))})")
 
@@ -206,9 +225,9 @@ class _Writer:
     def _readable(self, node: fx.Node, written: bool) -> str:
         if node not in self._conformed:
             name = self._conformed[node] = self._local()
-            self._lines.append(
-                f"{name} = {self._global(tensors.conform)}({self._value(node)}, {self._layout(node)}, {written})"
-            )
+            device = node.meta["spec"].device
+            expected = f"{self._layout(node)}, {written}, {None if device.type == 'cpu' else self._global(device)}"
+            self._lines.append(f"{name} = {self._global(tensors.conform)}({self._value(node)}, {expected})")
         return self._conformed[node]
 
     def _address(self, name: str, node: fx.Node) -> str:

@@ -36,17 +36,27 @@ def note_writes(*tensors: torch.Tensor) -> None:
 
 
 def conform(
-    tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, written: bool = False
+    tensor: torch.Tensor,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    written: bool = False,
+    device: torch.device | None = None,
 ) -> torch.Tensor:
-    """The tensor as native code expects it. Operators and callers do not always give the strides that were traced."""
-    if not (isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.dtype is dtype and tensor.shape == shape):
+    """The tensor as native code expects it. Operators and callers do not always give the strides that were traced.
+
+    None stands for the CPU, which is quicker to test for.
+    """
+    is_there = isinstance(tensor, torch.Tensor) and (tensor.is_cpu if device is None else tensor.device == device)
+    if not (is_there and tensor.dtype is dtype and tensor.shape == shape):
         found = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}" if isinstance(tensor, torch.Tensor) else tensor
-        raise LampworkError(f"A compiled program expected {dtype}{list(shape)} on the CPU, and was given {found}.")
+        wanted = f"{dtype}{list(shape)} on {device or 'the CPU'}"
+        raise LampworkError(f"A compiled program expected {wanted}, and was given {found}.")
     actual = tensor.stride()
     plain = not (tensor.is_neg() or tensor._is_zerotensor())
     if plain and (actual == strides or 0 in shape or all(a == b or n == 1 for a, b, n in zip(actual, strides, shape))):
         return tensor
-    copy = allocate(shape, strides, dtype)
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
     distinct = tuple([slice(0, 1) if stride == 0 else slice(None) for stride in strides])
     if not written:
         copy[distinct].copy_(tensor[distinct])
