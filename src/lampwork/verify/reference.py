@@ -1,0 +1,135 @@
+"""Runs a graph in normal form with PyTorch's own operators, as it stands or with rounding errors put in."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from lampwork.normal_form import TensorSpec
+
+# Every implementation of these gives the same bits. One that is missing here only makes the comparison more lenient.
+_EXACT = frozenset(
+    """_to_copy _unsafe_view abs amax amin cat ceil clamp clamp_max clamp_min clone constant_pad_nd copy copy_ embedding
+    fill flip floor full_like gather index index_select masked_fill max maximum min minimum neg ones_like relu repeat
+    roll round select_scatter sign slice_scatter stack tril triu trunc where zeros_like""".split()  # noqa: SIM905
+)
+_UNINITIALISED = frozenset(["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"])
+
+
+def rounding_error(tensor: torch.Tensor) -> torch.Tensor:
+    """How far one right operator may be from another, at each element.
+
+    A small element may come from a cancellation, so the error is also relative to the tensor's typical size. That stops
+    at 1, or an attention mask's huge numbers would excuse everything beside them.
+    """
+    roundings = 1 if tensor.element_size() <= 2 else 16  # half types are computed in float32, and rounded once
+    limits, size = torch.finfo(tensor.dtype), widened(tensor).abs().nan_to_num(0, 0)
+    return (size + size.mean().clamp(limits.tiny, 1)) * (roundings * limits.eps)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
+
+
+def is_dense(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
+
+
+def constant_of(graph: fx.GraphModule, node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(graph)
+
+
+def without_trace(graph: fx.GraphModule, run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
+    """The results of `run`, and then the inputs that it writes. The real ones and the random state stay as they are."""
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    spares = {at: _spare(inputs[at]) for at, node in enumerate(placeholders) if any(map(_may_write, node.users))}
+    with torch.no_grad(), _keeping_random_state(graph, inputs):
+        return [*run(*[spares.get(at, value) for at, value in enumerate(inputs)]), *spares.values()]
+
+
+def in_pytorch(graph: fx.GraphModule, *inputs: Any, noise_seed: int | None = None) -> Sequence[Any]:
+    noise = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
+    *nodes, output = graph.graph.nodes
+    values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs))
+    last_user = {operand: node for node in (*nodes, output) for operand in node.all_input_nodes}
+    for node in nodes:
+        if node.op == "get_attr":
+            values[node] = constant_of(graph, node)
+        elif node.op != "placeholder":
+            values[node] = _call(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__), noise)
+        for operand in node.all_input_nodes:
+            if last_user[operand] is node:
+                del values[operand]
+    return list(fx.node.map_arg(output.args[0], values.__getitem__))
+
+
+def _call(node: fx.Node, args: Any, kwargs: Any, noise: torch.Generator | None) -> Any:
+    target: Any = node.target
+    if node.op == "call_method":
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    name = getattr(target, "_opname", None)
+    if name in _UNINITIALISED:
+        # Whatever depends on these values then moves under noise, and so is not compared.
+        blank = target(*args, **kwargs)
+        return blank.fill_(0 if noise is None else math.nan if blank.is_floating_point() else 1)
+    is_exact = name is None or name in _EXACT or target.is_view or _may_write(node)
+    if noise is None or is_exact or torch.Tag.nondeterministic_seeded in target.tags:
+        return target(*args, **kwargs)
+
+    def shaken(value: Any) -> Any:
+        return pytree.tree_map(lambda leaf: _shaken(leaf, noise), value)
+
+    # Errors in the operands of a sum move it as another order of its additions would.
+    if torch.Tag.pointwise not in target.tags and name not in ("sort", "topk", "argmax", "argmin"):
+        args = shaken(tuple(args))
+    return shaken(target(*args, **kwargs))
+
+
+def _shaken(tensor: Any, noise: torch.Generator) -> Any:
+    """Zeros, infinities and NaN stay, as they mark places, and so does the layout."""
+    if not (is_dense(tensor) and tensor.is_floating_point() and tensor.numel()):
+        return tensor
+    wide, largest = widened(tensor), torch.finfo(tensor.dtype).max
+    error = rounding_error(tensor) * (torch.rand(tensor.shape, generator=noise, device="cpu") * 2 - 1).to(wide)
+    moved = torch.where(wide.isfinite() & (wide != 0), (wide + error).clamp(-largest, largest), wide)
+    return torch.empty_like(tensor).copy_(moved)
+
+
+def _may_write(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    # native_batch_norm updates its running statistics without declaring it.
+    return schema is not None and (schema.is_mutable or schema.name == "aten::native_batch_norm")
+
+
+def _spare(value: Any) -> Any:
+    """With its whole storage, which `as_strided` may reach."""
+    if not is_dense(value):
+        return value.clone() if isinstance(value, torch.Tensor) else value
+    storage = value.untyped_storage().clone()
+    return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+
+
+@contextlib.contextmanager
+def _keeping_random_state(graph: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
+    nodes = graph.graph.nodes
+    constants = [constant_of(graph, node) for node in graph.graph.find_nodes(op="get_attr")]
+    arguments = [argument for node in nodes for argument in (*node.args, *node.kwargs.values())]
+    devices = {spec.device for node in nodes if isinstance(spec := node.meta.get("spec"), TensorSpec)}
+    generators = [
+        torch.default_generator,
+        *[torch.cuda.default_generators[device.index or 0] for device in devices if device.type == "cuda"],
+        *[value for value in (*inputs, *constants, *arguments) if isinstance(value, torch.Generator)],
+    ]
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states):
+            generator.set_state(state)
