@@ -16,15 +16,17 @@ __all__ = ["find_difference", "name_culprit", "verified"]
 Runner = Callable[..., tuple[Any, ...]]
 
 
-def verified(program: Program, compile: Compiler, target: Target, *, is_backward: bool = False) -> Runner:
+def verified(
+    program: Program, compile: Compiler, target: Target, *, precision: str | None = None, is_backward: bool = False
+) -> Runner:
     """Runs as the program does, once it has agreed with eager on a call's inputs. If it differs, every call raises."""
     has_agreed, fault = False, ""
 
     def run(*inputs: Any) -> tuple[Any, ...]:
         nonlocal has_agreed, fault
         if not has_agreed and not fault:
-            if difference := find_difference(program, inputs):
-                fault = name_culprit(program, inputs, difference, compile, target)
+            if difference := find_difference(program, inputs, precision):
+                fault = name_culprit(program, inputs, difference, compile, target, precision)
             has_agreed = not difference
         if fault:
             raise CompilerError(

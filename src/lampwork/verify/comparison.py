@@ -16,20 +16,20 @@ from typing import Any
 import torch
 
 from lampwork.program import Program
-from lampwork.verify.reference import in_pytorch, is_dense, rounding_error, widened, without_trace
+from lampwork.verify.reference import Noise, in_pytorch, is_dense, rounding_error, widened, without_trace
 
 _MARGIN = 6
 # A comparison that rounding can turn is turned by nearly every other run, so this many all but never miss it.
 _NOISY_RUNS = 24
 
 
-def find_difference(program: Program, inputs: Sequence[Any]) -> str | None:
-    """Describes the first result that differs. Changes no input and no random state; raises what the program raises."""
+def find_difference(program: Program, inputs: Sequence[Any], precision: str | None = None) -> str | None:
+    """Describes the first result that differs. Changes no input and no random state; raises what the program does."""
     graph = program.graph
     ours = list(map(_as_real, without_trace(graph, program.run, inputs)))
 
-    def reference(noise_seed: int | None = None) -> list[Any]:
-        return list(map(_as_real, without_trace(graph, partial(in_pytorch, graph, noise_seed=noise_seed), inputs)))
+    def reference(noise: Noise | None = None) -> list[Any]:
+        return list(map(_as_real, without_trace(graph, partial(in_pytorch, graph, noise=noise), inputs)))
 
     try:
         eager = reference()
@@ -43,12 +43,13 @@ def find_difference(program: Program, inputs: Sequence[Any]) -> str | None:
         if _outline(mine) != _outline(right):
             return f"it gives {_outline(mine)} where eager gives {_outline(right)}"
         if is_dense(right):
-            wrong[at] = _distance(mine, right) > (_MARGIN * rounding_error(right) if right.is_floating_point() else 0)
+            allowed = _MARGIN * rounding_error(right, precision) if right.is_floating_point() else 0
+            wrong[at] = _distance(mine, right) > allowed
     for seed in range(_NOISY_RUNS):
         if not (wrong := {at: places for at, places in wrong.items() if places.any()}):
             break
         with contextlib.suppress(Exception):  # noise can fail a check, push an index out of range or change a size
-            noisy = reference(seed)
+            noisy = reference(Noise(seed, precision))
             for at, places in wrong.items():
                 places &= _distance(ours[at], eager[at]) > _MARGIN * _distance(noisy[at], eager[at])
     return next((_described(ours[at], eager[at], places) for at, places in wrong.items() if places.any()), None)

@@ -27,20 +27,34 @@ Compiler = Callable[[fx.GraphModule], Program]
 _MARK = Origin("the operator that differs", 0)
 
 
-def name_culprit(program: Program, inputs: Sequence[Any], difference: str, compile: Compiler, target: Target) -> str:
+def name_culprit(
+    program: Program,
+    inputs: Sequence[Any],
+    difference: str,
+    compile: Compiler,
+    target: Target,
+    precision: str | None = None,
+) -> str:
     """Where the program, which has this difference, first goes wrong, and how."""
     try:
-        return _bisect(program.graph, inputs, difference, compile, target)
+        return _bisect(program.graph, inputs, difference, compile, target, precision)
     except Exception as error:  # a compiler that is wrong may also fail, and the difference must still be told
         return f"{difference} (the search for its kernel failed with {error!r})"
 
 
-def _bisect(graph: fx.GraphModule, inputs: Sequence[Any], difference: str, compile: Compiler, target: Target) -> str:
+def _bisect(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    difference: str,
+    compile: Compiler,
+    target: Target,
+    precision: str | None,
+) -> str:
     calls = [node for node in graph.graph.nodes if node.op.startswith("call_") and node.target is not operator.getitem]
     right, wrong = 0, len(calls)  # lengths of beginnings
     while wrong - right > 1:
         middle = (right + wrong) // 2
-        if found := find_difference(compile(_without(graph, calls[middle:])), inputs):
+        if found := find_difference(compile(_without(graph, calls[middle:])), inputs, precision):
             wrong, difference = middle, found
         else:
             right = middle

@@ -21,9 +21,30 @@ _EXACT = frozenset(
     roll round select_scatter sign slice_scatter stack tril triu trunc where zeros_like""".split()  # noqa: SIM905
 )
 _UNINITIALISED = frozenset(["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"])
+# The relative error of an operator under the `precision` setting. An int8 step is 1/127 of the largest in a row.
+_LOWERED = {"fp16": 2.0**-10, "bf16": 2.0**-7, "int8": 2.0**-5}
 
 
-def rounding_error(tensor: torch.Tensor) -> torch.Tensor:
+class Noise:
+    """Errors as large as another right implementation of each operator could make."""
+
+    def __init__(self, seed: int, precision: str | None) -> None:
+        self._generator, self._precision = torch.Generator().manual_seed(seed), precision
+
+    def added_to(self, values: Any) -> Any:
+        return pytree.tree_map(self._shaken, values)
+
+    def _shaken(self, tensor: Any) -> Any:
+        """Zeros, infinities and NaN stay, as they mark places, and so does the layout."""
+        if not (is_dense(tensor) and tensor.is_floating_point() and tensor.numel()):
+            return tensor
+        wide, largest = widened(tensor), torch.finfo(tensor.dtype).max
+        share = torch.rand(tensor.shape, generator=self._generator, device="cpu").to(wide) * 2 - 1
+        moved = (wide + share * rounding_error(tensor, self._precision)).clamp(-largest, largest)
+        return torch.empty_like(tensor).copy_(torch.where(wide.isfinite() & (wide != 0), moved, wide))
+
+
+def rounding_error(tensor: torch.Tensor, precision: str | None) -> torch.Tensor:
     """How far one right operator may be from another, at each element.
 
     A small element may come from a cancellation, so the error is also relative to the tensor's typical size. That stops
@@ -31,7 +52,7 @@ def rounding_error(tensor: torch.Tensor) -> torch.Tensor:
     """
     roundings = 1 if tensor.element_size() <= 2 else 16  # half types are computed in float32, and rounded once
     limits, size = torch.finfo(tensor.dtype), widened(tensor).abs().nan_to_num(0, 0)
-    return (size + size.mean().clamp(limits.tiny, 1)) * (roundings * limits.eps)
+    return (size + size.mean().clamp(limits.tiny, 1)) * max(roundings * limits.eps, _LOWERED.get(precision or "", 0))
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -54,8 +75,7 @@ def without_trace(graph: fx.GraphModule, run: Callable[..., Sequence[Any]], inpu
         return [*run(*[spares.get(at, value) for at, value in enumerate(inputs)]), *spares.values()]
 
 
-def in_pytorch(graph: fx.GraphModule, *inputs: Any, noise_seed: int | None = None) -> Sequence[Any]:
-    noise = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
+def in_pytorch(graph: fx.GraphModule, *inputs: Any, noise: Noise | None = None) -> Sequence[Any]:
     *nodes, output = graph.graph.nodes
     values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs))
     last_user = {operand: node for node in (*nodes, output) for operand in node.all_input_nodes}
@@ -70,7 +90,7 @@ def in_pytorch(graph: fx.GraphModule, *inputs: Any, noise_seed: int | None = Non
     return list(fx.node.map_arg(output.args[0], values.__getitem__))
 
 
-def _call(node: fx.Node, args: Any, kwargs: Any, noise: torch.Generator | None) -> Any:
+def _call(node: fx.Node, args: Any, kwargs: Any, noise: Noise | None) -> Any:
     target: Any = node.target
     if node.op == "call_method":
         return getattr(args[0], target)(*args[1:], **kwargs)
@@ -82,24 +102,10 @@ def _call(node: fx.Node, args: Any, kwargs: Any, noise: torch.Generator | None) 
     is_exact = name is None or name in _EXACT or target.is_view or _may_write(node)
     if noise is None or is_exact or torch.Tag.nondeterministic_seeded in target.tags:
         return target(*args, **kwargs)
-
-    def shaken(value: Any) -> Any:
-        return pytree.tree_map(lambda leaf: _shaken(leaf, noise), value)
-
     # Errors in the operands of a sum move it as another order of its additions would.
     if torch.Tag.pointwise not in target.tags and name not in ("sort", "topk", "argmax", "argmin"):
-        args = shaken(tuple(args))
-    return shaken(target(*args, **kwargs))
-
-
-def _shaken(tensor: Any, noise: torch.Generator) -> Any:
-    """Zeros, infinities and NaN stay, as they mark places, and so does the layout."""
-    if not (is_dense(tensor) and tensor.is_floating_point() and tensor.numel()):
-        return tensor
-    wide, largest = widened(tensor), torch.finfo(tensor.dtype).max
-    error = rounding_error(tensor) * (torch.rand(tensor.shape, generator=noise, device="cpu") * 2 - 1).to(wide)
-    moved = torch.where(wide.isfinite() & (wide != 0), (wide + error).clamp(-largest, largest), wide)
-    return torch.empty_like(tensor).copy_(moved)
+        args = noise.added_to(tuple(args))
+    return noise.added_to(target(*args, **kwargs))
 
 
 def _may_write(node: fx.Node) -> bool:
