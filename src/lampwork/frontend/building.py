@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +41,29 @@ def build_program(
     version.torch_ops += tuple(program.torch_ops)
     run: Callable[..., tuple[Any, ...]] = program.run
     return run
+
+
+def build_backward(
+    graph: Any, settings: Settings, version: Version, *, fullgraph: bool, in_stages: bool = True
+) -> Callable[[list[Any]], list[Any]]:
+    """Compiles a whole backward graph. The result takes its inputs as a list, which it empties."""
+    from lampwork.autodiff.stages import StagedProgram, raising_as_eager
+
+    def compile_stage(stage: Any) -> Callable[..., Any]:
+        # Hooks and `.data` can change a saved tensor behind any guard, so a backward program checks its inputs.
+        program = build_program(stage, settings, version, check_inputs=True, fullgraph=fullgraph, is_backward=True)
+        return raising_as_eager(program, stage)
+
+    started = time.perf_counter()  # this is at the first backward pass, after the version's build has been timed
+    run = StagedProgram(graph, compile_stage) if in_stages else functools.partial(_unboxed, compile_stage(graph))
+    version.compile_seconds += time.perf_counter() - started
+    return run
+
+
+def _unboxed(program: Callable[..., Any], inputs: list[Any]) -> list[Any]:
+    results = list(program(*inputs))
+    inputs.clear()
+    return results
 
 
 def report_internal_error(error: Exception, stage: str, *, fatal: bool) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from lampwork.ir.origin import Origin
     from lampwork.program import Program
 
 
@@ -15,6 +17,19 @@ class Built:
 
     program: Program
     is_backward: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    """What a capture found. The lists are made only when a report asks for them."""
+
+    graph: Any
+    input_names: Callable[[], list[str]]  # of the graph's first placeholders, as paths from the call's roots
+    guards: Callable[[], list[str]]
+    # Dynamo makes a version of each piece between graph breaks.
+    piece: str = ""  # which piece this is
+    graph_breaks: tuple[tuple[str, Origin | None], ...] = ()  # those met since the piece before
+    recompiled: str = ""  # the guard that failed, if this piece had a version already
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +44,9 @@ class Version:
     saved_bytes: int = 0  # kept for the backward pass
     shapes: str = ""  # of the first few tensor arguments, where our own capture made it
     built: list[Built] = field(default_factory=list, repr=False)  # in the order in which they were compiled
+    provenance: Provenance | None = field(default=None, repr=False)
+    forward_graph: Any = field(default=None, repr=False)  # in normal form, as is the next
+    backward_graph: Any = field(default=None, repr=False)  # set before the forward graph is compiled
 
 
 class Versions(list[Version]):
