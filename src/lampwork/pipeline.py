@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,9 @@ from lampwork.settings import TRITON, Settings
 from lampwork.stopwatch import Stopwatch
 
 
-def compile_graph(graph: fx.GraphModule, settings: Settings, *, check_inputs: bool) -> Program:
+def compile_graph(
+    graph: fx.GraphModule, settings: Settings, *, check_inputs: bool, weights: Mapping[int, torch.Tensor] | None = None
+) -> Program:
     """With `check_inputs`, each call makes sure that its tensors are as the graph says; otherwise guards must."""
     watch = Stopwatch()
     logging.getLogger("lampwork.graph").info("Captured %s", graph.graph)

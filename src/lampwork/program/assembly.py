@@ -5,6 +5,7 @@ Its text holds only names that are made up here, and integers. Every other value
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from lampwork.ir.index import (
 from lampwork.normal_form import TensorSpec
 from lampwork.partition import Block, TorchCall
 from lampwork.program import tensors
+from lampwork.program.detour import Detour
 from lampwork.program.executable import Executable
 from lampwork.runtime.arena import HUGE_PAGE
 from lampwork.runtime.native import NativeProgram
@@ -45,6 +47,7 @@ class Program:
     steps: Sequence[Block | TorchCall]
     blocks: Mapping[int, NativeProgram | Executable]  # the compiled form of each block, by its id
     seconds: Mapping[str, float]  # of compiling, by stage
+    detour: Detour | None = None
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         return self.run(*inputs)
@@ -57,8 +60,12 @@ def assemble(
     seconds: Mapping[str, float],
     *,
     check_inputs: bool,
+    after_step: Callable[[], object] | None = None,
 ) -> Program:
+    """`after_step` makes it a twin for watching a program: see `Detour`."""
     writer = _Writer(graph, check_inputs)
+    again = functools.partial(assemble, graph, steps, seconds=seconds, check_inputs=check_inputs)
+    detour = None if after_step else Detour(again, blocks)
     results = writer.output.all_input_nodes
     last_use = {node: step for step in steps for node in _operands(step) if node not in results}
     for step in steps:
@@ -69,13 +76,15 @@ def assemble(
         else:
             writer.executable_block(step, compiled)
         writer.release([node for node in _operands(step) if last_use.get(node) is step])
+        if after_step:
+            writer.call(after_step)
 
     calls = [step.node for step in steps if isinstance(step, TorchCall) and step.computes]
     may_stop = any(step.graph.checks if isinstance(step, Block) else _is_check(step.node) for step in steps)
-    run = writer.finish(_generators(graph, calls) if may_stop else [])
+    run = writer.finish(_generators(graph, calls) if may_stop else [], detour)
     torch_ops = tuple(dict.fromkeys(_operator_name(node) for node in calls if not _is_check(node)))
     kernels = sum(len(b.plan.kernels) if isinstance(b, NativeProgram) else b.launches for b in blocks.values())
-    return Program(run, kernels, torch_ops, graph, steps, blocks, seconds)
+    return Program(run, kernels, torch_ops, graph, steps, blocks, seconds, detour)
 
 
 def _operands(step: Block | TorchCall) -> Sequence[fx.Node]:
@@ -127,12 +136,14 @@ class _Writer:
         if not check_inputs:
             self._conformed = dict(self._names)
 
-    def finish(self, generators: list[torch.Generator]) -> Callable[..., tuple[Any, ...]]:
+    def finish(self, generators: list[torch.Generator], detour: Detour | None) -> Callable[..., tuple[Any, ...]]:
         body = [*self._lines, f"return {self._value(tuple(self.output.args[0]))}"]
         if generators:
             save = f"states = {self._global(tensors.random_states)}(*{self._global(generators)})"
             undo = [f"except {self._global(CheckFailed)}:", f"    {self._global(tensors.restore)}(states)", "    raise"]
             body = [save, "try:", *["    " + line for line in body], *undo]
+        if detour:
+            body.insert(0, detour.line(self._global, self._parameters))
         source = "\n    ".join([f"def run({', '.join(self._parameters)}):", *body])
         exec(compile(source, "<lampwork program>", "exec"), self._globals)
         # Taken out of its own globals, so that no cycle keeps its code alive.
@@ -140,6 +151,9 @@ class _Writer:
         return run
 
     # Steps
+
+    def call(self, function: Callable[[], object]) -> None:
+        self._lines.append(f"{self._global(function)}()")
 
     def torch_call(self, node: fx.Node) -> None:
         arguments = [self._value(argument) for argument in node.args]

@@ -12,6 +12,10 @@ from lampwork.ir.index import Symbol
 
 class Executable(Protocol):
     @property
+    def name(self) -> str:
+        """Of what runs it, such as "onnxruntime" or "triton"."""
+
+    @property
     def symbols(self) -> Sequence[Symbol]:
         """Those whose values a call needs."""
 
