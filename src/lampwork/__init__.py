@@ -5,23 +5,38 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lampwork.errors import CompilerError, GraphBreakError, LampworkError, LampworkWarning, MissError, SettingsError
+from lampwork.errors import (
+    ArtifactError,
+    CompilerError,
+    GraphBreakError,
+    LampworkError,
+    LampworkWarning,
+    MissError,
+    SettingsError,
+)
 
 if TYPE_CHECKING:
+    from lampwork.artifact.loading import load
     from lampwork.frontend.api import compile, reset, versions
     from lampwork.frontend.backend import create_backend
+    from lampwork.frontend.explaining import explain
     from lampwork.frontend.precompile import Example, precompile
+    from lampwork.frontend.saving import save
 
 _HOMES = {
     "Example": "lampwork.frontend.precompile",
     "compile": "lampwork.frontend.api",
     "create_backend": "lampwork.frontend.backend",
+    "explain": "lampwork.frontend.explaining",
+    "load": "lampwork.artifact.loading",
     "precompile": "lampwork.frontend.precompile",
     "reset": "lampwork.frontend.api",
+    "save": "lampwork.frontend.saving",
     "versions": "lampwork.frontend.api",
 }
 
 __all__ = [
+    "ArtifactError",
     "CompilerError",
     "Example",
     "GraphBreakError",
@@ -31,8 +46,11 @@ __all__ = [
     "SettingsError",
     "compile",
     "create_backend",
+    "explain",
+    "load",
     "precompile",
     "reset",
+    "save",
     "versions",
 ]
 

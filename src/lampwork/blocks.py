@@ -17,7 +17,8 @@ from lampwork.passes import optimise
 from lampwork.runtime.cache import DiskCache
 from lampwork.runtime.code_store import digest, load_kernels
 from lampwork.runtime.native import NativeProgram
-from lampwork.runtime.plan import Plan, make_plan
+from lampwork.runtime.plan import Plan
+from lampwork.runtime.planning import make_plan
 from lampwork.schedule.groups import Gate
 from lampwork.schedule.kernels import Launch
 from lampwork.schedule.scheduler import schedule

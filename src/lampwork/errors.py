@@ -35,5 +35,9 @@ class MissError(LampworkError):
     """`on_miss="error"` was given, and no version serves the call."""
 
 
+class ArtifactError(LampworkError):
+    """A model can't be saved, or a saved file can't be loaded."""
+
+
 class LampworkWarning(UserWarning):
     """The results are right, but something was ignored or runs uncompiled."""
