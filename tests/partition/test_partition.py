@@ -163,7 +163,8 @@ def test_checks_are_reported_in_order_and_guard_what_follows():
     def build(call, x):
         call(normal_form.check, call(aten.gt.Scalar, x, 0), 1)
         factor = call(aten.linalg_cholesky.default, x)
-        call(normal_form.check, call(aten.gt.Scalar, x, 2), 2)
+        squared = call(aten.mul.Tensor, factor, factor)
+        call(normal_form.check, call(aten.gt.Scalar, squared, 2), 2)
         call(normal_form.check, call(aten.gt.Scalar, x, 3), 3)
         return (factor,)
 

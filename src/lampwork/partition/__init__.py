@@ -1,7 +1,9 @@
 """Decides which parts of a graph we compile and which PyTorch runs."""
 
-from lampwork.partition.cutting import partition
+from lampwork.partition.description import describe, operator_name
+from lampwork.partition.exclusions import exclusions
+from lampwork.partition.planning import partition
 from lampwork.partition.policy import Policy
 from lampwork.partition.steps import Block, Partition, TorchCall
 
-__all__ = ["Block", "Partition", "Policy", "TorchCall", "partition"]
+__all__ = ["Block", "Partition", "Policy", "TorchCall", "describe", "exclusions", "operator_name", "partition"]

@@ -7,7 +7,6 @@ from the base, so that its strides and aliasing are eager's.
 
 from __future__ import annotations
 
-import logging
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -18,23 +17,35 @@ from torch import fx
 from lampwork import normal_form
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Check, View, Write
-from lampwork.ir.index import Formula, symbols
+from lampwork.ir.index import Symbol
 from lampwork.lowering import Call, Lowering, Unsupported, Value, lowering_of
 from lampwork.lowering.value import expect
 from lampwork.normal_form import TensorSpec
 from lampwork.partition.drafts import Draft, stand_in
-from lampwork.partition.draws import separate_draws
-from lampwork.partition.layouts import is_readable, is_writable, storage_copies_read_directly
+from lampwork.partition.effects import computes, is_opaque, may_write
+from lampwork.partition.layouts import is_readable, is_size, is_writable
 from lampwork.partition.numbers import TAKE_NUMBERS_AS_TENSORS, is_number, number_of
 from lampwork.partition.policy import Policy
-from lampwork.partition.steps import Block, Partition, TorchCall
-
-_COPY_INTO = torch.ops.aten.copy_.default
+from lampwork.partition.steps import Block, TorchCall
 
 
-def partition(graph: fx.Graph, policy: Policy | None = None) -> Partition:
-    """Rewrites the graph in two ways: uses of a final `copy_` go to its placeholder, and draws are separated."""
-    return _Cutter(graph, policy or Policy()).run()
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """A graph that is ready to be cut."""
+
+    calls: list[fx.Node]  # in the order in which to place them
+    writes: list[fx.Node]  # the final ones, to inputs
+    results: list[fx.Node]
+    known: frozenset[Symbol]  # the symbols that the inputs give values to
+    blanks: set[fx.Node]  # see `separate_draws`
+    copied_storages: set[fx.Node]  # see `storage_copies_read_directly`
+
+
+def cut(subject: Subject, policy: Policy) -> tuple[tuple[Block | TorchCall, ...], set[fx.Node], set[fx.Node]]:
+    """The steps, the operators that were lowered, and those left to PyTorch. Views that float are in neither."""
+    cutter = _Cutter(subject, policy)
+    steps = cutter.run()
+    return steps, {node for step in cutter.steps if isinstance(step, Draft) for node in step.operators}, cutter.left
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,56 +61,35 @@ class _FloatingView:
 
 
 class _Cutter:
-    def __init__(self, graph: fx.Graph, policy: Policy) -> None:
-        self.policy = policy
-        self.known = frozenset(symbols(i for node in graph.find_nodes(op="placeholder") for i in _indices(node)))
-        self.blanks = separate_draws(graph, self.known)
-        self.nodes: list[fx.Node] = list(graph.nodes)
-        self.copied_storages = storage_copies_read_directly(self.nodes)
+    def __init__(self, subject: Subject, policy: Policy) -> None:
+        self.subject, self.policy, self.known = subject, policy, subject.known
         self.steps: list[Draft | TorchCall] = []
         self.open = Draft(torch.device("cpu"))
         self.computed_in: dict[fx.Node, Draft] = {}
         self.views: dict[fx.Node, _FloatingView] = {}
+        self.left: set[fx.Node] = set()
         self.numbers: set[fx.Node] = set()
         self.unmade: set[fx.Node] = set()  # the views, and tuples of views, that PyTorch has not been asked to make
 
-    def run(self) -> Partition:
-        writes = dict.fromkeys(self._final_writes())
-        for write in writes:
-            write.replace_all_uses_with(write.all_input_nodes[0])
-        for node in self.nodes:
-            if node.op.startswith("call_") and node not in writes:
-                self._place(node)
-        left = self._lower_writes(list(writes))
+    def run(self) -> tuple[Block | TorchCall, ...]:
+        for node in self.subject.calls:
+            self._place(node)
+        obstacle = self._lower_writes(self.subject.writes)
         self._close()
-        for result in self.nodes[-1].all_input_nodes:
+        for result in self.subject.results:
             self._provide(result)
-        for write in left:
-            self._leave_to_torch(write, "a write that we can't make")
-        return Partition(self._finish())
-
-    def _final_writes(self) -> list[fx.Node]:
-        """The writes to inputs after which nothing is computed. Any other write runs in PyTorch, in its place."""
-        writes = []
-        for node in reversed(self.nodes):
-            if node.target is _COPY_INTO and node.all_input_nodes[0].op == "placeholder":
-                writes.append(node)
-            elif node.op.startswith("call_") and _computes(node) and not self._is_size(node):
-                break
-        return writes[::-1]
-
-    def _is_size(self, node: fx.Node) -> bool:
-        spec = node.meta.get("spec")
-        return isinstance(spec, int | Formula) and self.known.issuperset(symbols([spec]))
+        for write in self.subject.writes if obstacle else ():
+            self._leave_to_torch(write, obstacle)
+        return self._finish()
 
     def _place(self, node: fx.Node) -> None:
-        if node in self.computed_in or node in self.views or self._is_size(node):
+        if node in self.computed_in or node in self.views or is_size(node, self.known):
             return
         if node.target is operator.getitem and not node.users:
             return
         if is_number(node, self.numbers, self.known):
             self.numbers.add(node)
-        if node in self.numbers or node in self.blanks:
+        if node in self.numbers or node in self.subject.blanks:
             self.steps.append(TorchCall(node, computes=False))
             return
         try:
@@ -108,21 +98,19 @@ class _Cutter:
             if node.target is normal_form.check:
                 self._lower_check(node)
             elif (lowering := lowering_of(node.target)) is None:
-                raise Unsupported("no rule")
+                raise Unsupported("Lampwork has no lowering for it")
             elif lowering.is_view:
                 self._float(node, lowering)
             else:
                 self._lower(node, lowering)
         except Unsupported as reason:
-            if _computes(node):
-                logging.getLogger("lampwork.graph").info("%s runs in PyTorch: %s", node.target, reason)
             self._leave_to_torch(node, str(reason))
 
     # Our side
 
     def _lower(self, node: fx.Node, lowering: Lowering) -> None:
         call, results = self._call_for(node)
-        expect(node not in self.copied_storages, "a result whose storage matters")
+        expect(node not in self.subject.copied_storages, "a result whose storage matters")
         expect(all(is_writable(call.specs[position], self.known) for position in results), "a result we can't store")
         self._open_on([*results.values(), *node.all_input_nodes])
         numbers = self.numbers if node.target in TAKE_NUMBERS_AS_TENSORS else set()
@@ -183,7 +171,7 @@ class _Cutter:
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, fx.Node):
             spec = argument.meta.get("spec")
-            return spec if not isinstance(spec, TensorSpec) and self._is_size(argument) else self._read(argument)
+            return spec if not isinstance(spec, TensorSpec) and is_size(argument, self.known) else self._read(argument)
         if isinstance(argument, list | tuple):
             return [self._argument(item) for item in argument]
         expect(not isinstance(argument, complex | torch.Tensor), "an argument that only PyTorch knows")
@@ -191,7 +179,9 @@ class _Cutter:
 
     def _read(self, node: fx.Node) -> Value:
         if view := self.views.get(node):
-            return view.of(self.open.read(view.base))
+            if node not in self.open.values:
+                self.open.values[node] = view.of(self.open.read(view.base))
+            return self.open.values[node]
         expect(is_readable(node.meta.get("spec"), self.known), "not an ordinary tensor")
         return self.open.read(node)
 
@@ -199,20 +189,24 @@ class _Cutter:
         self._open_on(node.all_input_nodes)
         condition, label = self._argument(node.args)
         expect(isinstance(condition, Value) and condition.dtype is DType.bool, "a condition that is not bool")
+        self.open.operators.append(node)
         self.open.checks.append(Check(self.open.adopt(condition.all(), node.meta.get("origin")), label))
 
-    def _lower_writes(self, writes: list[fx.Node]) -> list[fx.Node]:
-        """Returns the writes left to PyTorch: all or none, so that no write of ours comes before one's read."""
+    def _lower_writes(self, writes: list[fx.Node]) -> str:
+        """Lowers all or none, so that no write of ours comes before a read of PyTorch's. Says why none, if so."""
         try:
+            if reason := next(filter(None, map(self.policy.keeps, writes)), None):
+                raise Unsupported(reason)
             self._open_on([operand for write in writes for operand in write.all_input_nodes])
             stores = [(write, *self._store(write)) for write in writes]
-        except Unsupported:
-            return writes
+        except Unsupported as error:
+            return f"writes to inputs go together, and one is kept: {error}"
+        self.open.operators += writes
         for write, target, value in stores:
             if not target.is_empty:
                 stored, into = (self.open.adopt(side, write.meta.get("origin")) for side in (value, target))
                 self.open.writes[write.all_input_nodes[0]] = Write(into, stored)
-        return []
+        return ""
 
     def _store(self, write: fx.Node) -> tuple[Value, Value]:
         expect(is_writable(write.all_input_nodes[0].meta.get("spec"), self.known), "a target we can't store to")
@@ -223,13 +217,19 @@ class _Cutter:
     # PyTorch's side
 
     def _leave_to_torch(self, node: fx.Node, reason: str) -> None:
-        computes = _computes(node)
-        # A call may not overtake a check, which could be what keeps it from raising, nor a write overtake a read.
-        if computes and (self.open.checks or _may_write(node)):
+        if (is_computing := computes(node)) and self._must_wait(node):
             self._close()
         for operand in node.all_input_nodes:
             self._provide(operand)
-        self.steps.append(TorchCall(node, computes, reason if computes else ""))
+        self.left.add(node)
+        self.steps.append(TorchCall(node, is_computing, reason if is_computing else ""))
+
+    def _must_wait(self, node: fx.Node) -> bool:
+        """A write may not overtake a read, nor a call a branch, which could be what keeps it from raising."""
+        if may_write(node):
+            return True
+        # Where the check only stands for an error of eager's, it is enough that the call can be undone.
+        return any(check.label is not None or is_opaque(node) for check in self.open.checks)
 
     def _provide(self, node: fx.Node) -> None:
         """Sees to it that PyTorch has the node's value before the next step."""
@@ -251,7 +251,7 @@ class _Cutter:
     def _finish(self) -> tuple[Block | TorchCall, ...]:
         """Goes backwards, as a block's inputs decide what the blocks before it must give."""
         steps: list[Block | TorchCall] = []
-        used = set(self.nodes[-1].all_input_nodes)
+        used = set(self.subject.results)
         for step in reversed(self.steps):
             if isinstance(step, TorchCall):
                 if step.node in used or step.node not in self.numbers:
@@ -263,23 +263,3 @@ class _Cutter:
                     if node in self.computed_in:
                         self.computed_in[node].export(node)
         return tuple(reversed(steps))
-
-
-def _indices(node: fx.Node) -> tuple[Any, ...]:
-    spec = node.meta.get("spec")
-    return spec.shape + spec.strides if isinstance(spec, TensorSpec) else (spec,) if isinstance(spec, Formula) else ()
-
-
-def _computes(node: fx.Node) -> bool:
-    """False for a view, a pick from a tuple, and Python's arithmetic on numbers."""
-    if getattr(node.target, "__module__", None) in ("_operator", "math"):
-        operands = [operand.meta.get("spec") for operand in node.all_input_nodes]
-        return any(isinstance(spec, TensorSpec) for spec in operands)
-    lowering = lowering_of(node.target)
-    return not (getattr(node.target, "is_view", False) or (lowering and lowering.is_view))
-
-
-def _may_write(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    # native_batch_norm updates its running statistics without declaring it.
-    return schema is None or schema.is_mutable or schema.name == "aten::native_batch_norm"

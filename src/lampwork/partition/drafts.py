@@ -80,4 +80,5 @@ class Draft:
                 inputs.append(sources[node])
         if not graph.nodes:
             return None
-        return Block(graph, tuple(inputs), tuple(self._exports), self.device, tuple(self.operators))
+        values = {node: value.node for node, value in (self._inputs | self.values).items()}
+        return Block(graph, tuple(inputs), tuple(self._exports), self.device, tuple(self.operators), values)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from lampwork.ir.graph import Shape
-from lampwork.ir.index import Index, Symbol, estimate, maximum, never_negative, symbols
+from lampwork.ir.index import Formula, Index, Symbol, estimate, maximum, never_negative, symbols
 from lampwork.lowering import DTYPES
 from lampwork.normal_form import Spec, TensorSpec
 
@@ -34,6 +34,16 @@ def storage_copies_read_directly(nodes: Sequence[fx.Node]) -> set[fx.Node]:
         if packet in _READ_STORAGE or node in copies or aliases:
             reached.add(node.all_input_nodes[0])
     return copies
+
+
+def indices_of(node: fx.Node) -> tuple[Index, ...]:
+    spec = node.meta.get("spec")
+    return spec.shape + spec.strides if isinstance(spec, TensorSpec) else (spec,) if isinstance(spec, Formula) else ()
+
+
+def is_size(node: fx.Node, known: frozenset[Symbol]) -> bool:
+    spec = node.meta.get("spec")
+    return isinstance(spec, int | Formula) and known.issuperset(symbols([spec]))
 
 
 def is_readable(spec: Spec, known: frozenset[Symbol]) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from lampwork.ir.graph import Graph
+from lampwork.ir.graph import Graph, Node
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class Block:
     outputs: tuple[fx.Node, ...]
     device: torch.device  # of every tensor that it reads or makes
     operators: tuple[fx.Node, ...]  # the computing ones that were lowered into it
+    values: Mapping[fx.Node, Node]  # what it made of each tensor that it read or computed, used or not
 
     @property
     def written(self) -> list[int]:

@@ -29,7 +29,8 @@ from lampwork.ir.index import (
     variables,
 )
 from lampwork.normal_form import TensorSpec
-from lampwork.partition import Block, TorchCall
+from lampwork.partition import Block, TorchCall, operator_name
+from lampwork.partition.effects import draws
 from lampwork.program import tensors
 from lampwork.program.detour import Detour
 from lampwork.program.executable import Executable
@@ -82,7 +83,7 @@ def assemble(
     calls = [step.node for step in steps if isinstance(step, TorchCall) and step.computes]
     may_stop = any(step.graph.checks if isinstance(step, Block) else _is_check(step.node) for step in steps)
     run = writer.finish(_generators(graph, calls) if may_stop else [], detour)
-    torch_ops = tuple(dict.fromkeys(_operator_name(node) for node in calls if not _is_check(node)))
+    torch_ops = tuple(dict.fromkeys(operator_name(node) for node in calls if not _is_check(node)))
     kernels = sum(len(b.plan.kernels) if isinstance(b, NativeProgram) else b.launches for b in blocks.values())
     return Program(run, kernels, torch_ops, graph, steps, blocks, seconds, detour)
 
@@ -95,18 +96,13 @@ def _is_check(node: fx.Node) -> bool:
     return node.target is normal_form.check
 
 
-def _operator_name(node: fx.Node) -> str:
-    target = node.target
-    return str(target) if hasattr(target, "overloadpacket") else getattr(target, "__name__", str(target))
-
-
 def _constant(graph: fx.GraphModule, node: fx.Node) -> Any:
     return operator.attrgetter(str(node.target))(graph)
 
 
 def _generators(graph: fx.GraphModule, calls: Sequence[fx.Node]) -> list[torch.Generator]:
     """Those that the calls draw from."""
-    random = [node for node in calls if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())]
+    random = [node for node in calls if draws(node)]
     arguments = [argument for node in random for argument in (*node.args, *node.kwargs.values())]
     values = [_constant(graph, a) if isinstance(a, fx.Node) and a.op == "get_attr" else a for a in arguments]
     specs = [spec for node in graph.graph.nodes if isinstance(spec := node.meta.get("spec"), TensorSpec)]

@@ -1,0 +1,33 @@
+"""What a node does besides giving its value."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from lampwork.lowering import lowering_of
+from lampwork.normal_form import TensorSpec
+
+
+def computes(node: fx.Node) -> bool:
+    """False for a view, a pick from a tuple, and Python's arithmetic on numbers."""
+    if getattr(node.target, "__module__", None) in ("_operator", "math"):
+        operands = [operand.meta.get("spec") for operand in node.all_input_nodes]
+        return any(isinstance(spec, TensorSpec) for spec in operands)
+    lowering = lowering_of(node.target)
+    return not (getattr(node.target, "is_view", False) or (lowering and lowering.is_view))
+
+
+def may_write(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    # native_batch_norm updates its running statistics without declaring it.
+    return schema is None or schema.is_mutable or schema.name == "aten::native_batch_norm"
+
+
+def draws(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_opaque(node: fx.Node) -> bool:
+    """A custom operator or a collective may draw, log or wait, whatever its schema says."""
+    return getattr(node.target, "namespace", None) not in ("aten", "prims")

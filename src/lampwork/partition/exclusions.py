@@ -1,0 +1,45 @@
+"""The operators and modules that the user keeps in PyTorch."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+from collections.abc import Callable, Collection
+
+from torch import fx
+
+from lampwork import normal_form
+from lampwork.partition.effects import computes
+
+
+def exclusions(operators: Collection[str], modules: Collection[str | type]) -> Callable[[fx.Node], str | None]:
+    """A function that says why a node is kept, if it is. `operators` are named as `Settings` holds them."""
+
+    @functools.cache
+    def keeps_module(path: str, kind: type) -> bool:
+        return any(_is_named(module, path, kind) for module in modules)
+
+    def keeps(node: fx.Node) -> str | None:
+        if node.meta.get("is_added"):
+            return None
+        if operators and ((name := str(node.target)) in operators or name.rpartition(".")[0] in operators):
+            return "it is in torch_executed_ops"
+        if modules and node.target is not normal_form.check and computes(node):
+            for path, kind in getattr(node.meta.get("origin"), "callers", ()):
+                if keeps_module(path, kind):
+                    return f"{path or 'the model'} ({kind.__name__}) is in torch_executed_modules"
+        return None
+
+    return keeps
+
+
+def _is_named(module: str | type, path: str, kind: type) -> bool:
+    if isinstance(module, type):
+        return issubclass(kind, module)
+    # A container such as a ModuleList never runs, so a path also stands for those below it.
+    if fnmatch.fnmatchcase(path, module) or fnmatch.fnmatchcase(path, f"{module}.*"):
+        return True
+    # A class's package stands for the file that defines it, as in "torch.nn.Linear".
+    home, _, name = module.rpartition(".")
+    homes = [f"{base.__module__}." for base in kind.__mro__ if base.__name__ == name]
+    return any(not home or found.startswith(f"{home}.") for found in homes)

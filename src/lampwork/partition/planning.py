@@ -1,0 +1,79 @@
+"""Cuts a graph, and cuts it again where another order gives fewer blocks or a block is too small."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from lampwork.ir.index import Symbol, symbols
+from lampwork.partition.cutting import Subject, cut
+from lampwork.partition.draws import separate_draws
+from lampwork.partition.effects import computes
+from lampwork.partition.layouts import indices_of, is_size, storage_copies_read_directly
+from lampwork.partition.ordering import in_rounds
+from lampwork.partition.policy import Policy
+from lampwork.partition.steps import Block, Partition, TorchCall
+
+Steps = tuple[Block | TorchCall, ...]
+
+
+def partition(graph: fx.Graph, policy: Policy | None = None) -> Partition:
+    """Rewrites the graph in two ways: uses of a final `copy_` go to its placeholder, and draws are separated."""
+    given = policy or Policy()
+    subject = _prepare(graph)
+    too_small: dict[fx.Node, str] = {}
+    policy = replace(given, keeps=lambda node: too_small.get(node) or given.keeps(node))
+    while True:
+        steps = _fewest_blocks(subject, policy)
+        blocks = [step for step in steps if isinstance(step, Block)]
+        found = {node: reason for block in blocks if (reason := _too_small(block, policy)) for node in block.operators}
+        if found.keys() <= too_small.keys():
+            return Partition(steps)
+        too_small |= found
+
+
+def _prepare(graph: fx.Graph) -> Subject:
+    known = frozenset(symbols(index for node in graph.find_nodes(op="placeholder") for index in indices_of(node)))
+    blanks = separate_draws(graph, known)
+    nodes = list(graph.nodes)
+    writes = _final_writes(nodes, known)
+    for write in writes:
+        write.replace_all_uses_with(write.all_input_nodes[0])
+    last = set(writes)
+    calls = [node for node in nodes if node.op.startswith("call_") and node not in last]
+    return Subject(calls, writes, nodes[-1].all_input_nodes, known, blanks, storage_copies_read_directly(nodes))
+
+
+def _final_writes(nodes: Sequence[fx.Node], known: frozenset[Symbol]) -> list[fx.Node]:
+    """The writes to inputs after which nothing is computed. Any other write runs in PyTorch, in its place."""
+    writes = []
+    for node in reversed(nodes):
+        if node.target is torch.ops.aten.copy_.default and node.all_input_nodes[0].op == "placeholder":
+            writes.append(node)
+        elif node.op.startswith("call_") and computes(node) and not is_size(node, known):
+            break
+    return writes[::-1]
+
+
+def _fewest_blocks(subject: Subject, policy: Policy) -> Steps:
+    steps, lowered, left = cut(subject, policy)
+    if _blocks(steps) < 2:
+        return steps
+    sizes = {node for node in subject.calls if is_size(node, subject.known)}
+    order = in_rounds(subject.calls, lowered, left, sizes)
+    if order == subject.calls:
+        return steps
+    reordered, _, _ = cut(replace(subject, calls=order), policy)
+    return min(steps, reordered, key=_blocks)
+
+
+def _blocks(steps: Sequence[Block | TorchCall]) -> int:
+    return sum(isinstance(step, Block) for step in steps)
+
+
+def _too_small(block: Block, policy: Policy) -> str | None:
+    size, least = max(sum(not node.meta.get("is_added") for node in block.operators), 1), policy.min_block_size
+    return f"its block would be of size {size}, and min_block_size is {least}" if size < least else None
