@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from lampwork.autodiff import randomness
-from lampwork.autodiff.halves import cut
+from lampwork.autodiff.halves import Halves, cut
 from lampwork.autodiff.nodes import ancestors, aten, is_random, is_view, operand_of
 from lampwork.autodiff.replay import evaluate, gradients_of, record_joint, run_node
-from lampwork.autodiff.stages import Program, StagedProgram, raising_as_eager
+from lampwork.autodiff.stages import Program
 from lampwork.autodiff.unused import without_absent_tangents
 from lampwork.autodiff.watched import Watched
 from lampwork.capture.recorder import is_ordinary
@@ -23,8 +23,7 @@ from lampwork.errors import CheckFailed
 from lampwork.normal_form import TensorSpec
 from lampwork.settings import Budget
 
-# Takes a graph, and whether it is of the backward pass. None means that PyTorch must run the graph.
-Compiler = Callable[[Graph, bool], Program | None]
+Backward = Callable[[list[Any]], list[Any]]  # empties the list that it is given
 
 
 class TrainingProgram:
@@ -41,10 +40,11 @@ class TrainingProgram:
         tracked_outputs: Sequence[bool],
         written: frozenset[int],
         budget: Budget,
-        compiler: Compiler,
+        compile_forward: Callable[[Halves], Program | None],
+        compile_backward: Callable[[Graph], Backward],
     ) -> None:
         """`tracked_outputs` says which of the graph's outputs required grad in eager."""
-        self.graph, self.written, self._compiler = graph, written, compiler
+        self.graph, self.written, self._compile_backward = graph, written, compile_backward
         self.is_random = any(map(is_random, graph.graph.nodes))
         output: Any = graph.graph.output_node()
         self._outputs: list[fx.Node] = list(output.args[0])
@@ -64,9 +64,9 @@ class TrainingProgram:
 
         halves = cut(joint, budget)
         self.saved_bytes = halves.saved_bytes
-        self.forward = compiler(halves.forward, False) or halves.forward.to_module()
+        self.forward = compile_forward(halves) or halves.forward.to_module()
         self._backward = halves.backward
-        self._backwards: dict[tuple[bool, ...], StagedProgram] = {}  # by which tangents are present
+        self._backwards: dict[tuple[bool, ...], Backward] = {}  # by which tangents are present
 
     def _inner_outputs(self, outputs: list[fx.Node]) -> dict[fx.Node, list[int]]:
         """Those that results are computed from, each with the positions of those results' tangents."""
@@ -106,14 +106,11 @@ class TrainingProgram:
         present = tuple([tangent is not None for tangent in tangents])
         if (program := self._backwards.get(present)) is None:
             graph = without_absent_tangents(self._backward, present)
-            program = self._backwards[present] = StagedProgram(graph, self._compile_stage)
+            program = self._backwards[present] = self._compile_backward(graph)
         saved += map(_laid_out, tangents, self._tangent_specs)
         with torch._C._DisableAutocast():
             gradients = program(saved)
         return [gradients[at] for at in self.with_gradient]
-
-    def _compile_stage(self, graph: Graph) -> Program:
-        return raising_as_eager(self._compiler(graph, True), graph)
 
 
 class Compiled(torch.autograd.Function):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,13 @@ import torch
 
 from lampwork.capture.trace import Graph, Unsupported
 from lampwork.errors import LampworkError
-from lampwork.frontend.building import build_program, report_internal_error
+from lampwork.frontend.building import build_backward, build_program, report_internal_error
 from lampwork.frontend.request import Request
 from lampwork.frontend.version import Version
 from lampwork.settings import Budget
 
 if TYPE_CHECKING:
+    from lampwork.autodiff.halves import Halves
     from lampwork.capture.recording import Recording
 
 Program = Callable[..., Sequence[Any]]
@@ -29,19 +30,24 @@ def compile_recording(
     """Raises `Unsupported` if the call must go to Dynamo, and `CheckFailed` if these inputs aren't its kind."""
     from lampwork.autodiff.function import TrainingProgram
 
-    def compile_half(graph: Graph, is_backward: bool) -> Program | None:
-        started = time.perf_counter()
-        # Hooks and `.data` can change a saved tensor behind any guard, so a backward program checks its inputs.
-        program = build_program(graph, request.settings, record, check_inputs=is_backward, fullgraph=request.fullgraph)
-        if is_backward:  # which is compiled when it first runs, after the build has been timed
-            record.compile_seconds += time.perf_counter() - started
-        return program
+    def compile_forward(halves: Halves) -> Program | None:
+        record.backward_graph = halves.backward
+        return build_program(halves.forward, request.settings, record, check_inputs=False, fullgraph=request.fullgraph)
 
+    compile_backward = functools.partial(
+        build_backward, settings=request.settings, version=record, fullgraph=request.fullgraph
+    )
     assert recording.tracked_outputs is not None
     budget = request.settings.parsed_budget() or Budget(share=1.0)
     try:
         program = TrainingProgram(
-            recording.graph, inputs, recording.tracked_outputs, recording.written, budget, compile_half
+            recording.graph,
+            inputs,
+            recording.tracked_outputs,
+            recording.written,
+            budget,
+            compile_forward,
+            compile_backward,
         )
     except (Unsupported, LampworkError):
         raise
