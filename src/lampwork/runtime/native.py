@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from functools import lru_cache
 
-from lampwork.codegen.cpu import launcher
-from lampwork.codegen.cpu.target import host_target
+from lampwork.codegen.cpu import protocol
 from lampwork.errors import CheckFailed, LampworkError
-from lampwork.runtime import threads
+from lampwork.runtime import launching
 from lampwork.runtime.arena import idle_arenas, take_arena
-from lampwork.runtime.code_store import Function, load_support
+from lampwork.runtime.loader import Function
 from lampwork.runtime.plan import Plan
+from lampwork.runtime.threads import thread_count
 
 # In operations on single elements: about what one core does in the time that it takes to wake another.
 _WORK_WORTH_THREADS = 1 << 18
@@ -28,7 +27,7 @@ class FreedStorage(LampworkError, RuntimeError):
 
 class NativeProgram:
     def __init__(self, plan: Plan, functions: Mapping[str, Function]) -> None:
-        self.plan = plan
+        self.plan, self.functions = plan, functions
         table = array("q", [len(plan.steps), max([len(step.arguments) // 2 for step in plan.steps], default=0)])
         for step in plan.steps:
             address = 0 if step.function is None else functions[step.function].address
@@ -41,32 +40,22 @@ def _runner(plan: Plan, table: array[int], functions: Mapping[str, Function], si
     sizing = plan.sizing(sizes)
     numbers = array("q", [min(number, (1 << 63) - 1) for number in sizing.numbers])
     table_address, numbers_address = table.buffer_info()[0], numbers.buffer_info()[0]
-    pack = struct.Struct(f"{launcher.FIRST_WORD + 2 + len(plan.inputs) + len(plan.outputs)}q").pack
+    pack = struct.Struct(f"{protocol.FIRST_WORD + 2 + len(plan.inputs) + len(plan.outputs)}q").pack
     shared_bytes, bytes_per_thread = sizing.shared_bytes, sizing.bytes_per_thread
     threaded = sizing.work >= _WORK_WORTH_THREADS
-    alone = _entry(launcher.ON_THIS_THREAD)
+    alone = launching.entry(protocol.ON_THIS_THREAD)
     if threaded:
-        _threaded_entry()  # compiled now, not in the first call
+        launching.prepare_threads()
 
-    def run(*addresses: int, _alive: object = (table, numbers, functions)) -> None:
+    def run(*addresses: int, threads: int | None = None, _alive: object = (table, numbers, functions)) -> None:
         if 0 in addresses:
             raise FreedStorage("A tensor has elements but no memory for them: its storage has been freed or resized.")
-        count = threads.thread_count() if threaded else 1
+        count = (threads or thread_count()) if threaded else 1
         arena = take_arena(shared_bytes + count * bytes_per_thread)
-        entry = alone if count == 1 else _threaded_entry()
-        status = entry(pack(table_address, numbers_address, count, 0, arena.address, *addresses))
+        call = pack(table_address, numbers_address, count, 0, arena.address, *addresses)
+        status = alone(call) if count == 1 else launching.run_on_threads(call, count)
         idle_arenas.append(arena)
         if status:
             raise CheckFailed(plan.steps[status - 1].label)
 
     return run
-
-
-def _threaded_entry() -> Callable[[bytes], int]:
-    return _entry(launcher.IN_OPENMP if threads.shares_openmp() else launcher.ON_NEW_THREADS)
-
-
-@cache
-def _entry(name: str) -> Callable[[bytes], int]:
-    # Without declared argument types, ctypes passes bytes by address with the least work.
-    return ctypes.CFUNCTYPE(ctypes.c_int64)(load_support(name, host_target()).address)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lampwork.codegen.cpu import launcher
+from lampwork.codegen.cpu import protocol
 from lampwork.ir.encoding import decode_index, encode_index
 from lampwork.ir.index import Index, Symbol, Variable, round_up, substitute, symbols
 from lampwork.schedule.machine import CACHE_LINE
@@ -53,7 +53,7 @@ class Plan:
         def largest(options: Sequence[Index]) -> int:
             return max([_value(round_up(substitute(size, values), CACHE_LINE), {}) for size in options] + [CACHE_LINE])
 
-        offsets, end = [], launcher.ARENA_HEADER_BYTES
+        offsets, end = [], protocol.ARENA_HEADER_BYTES
         for slot in self.slots:
             offsets.append(end)
             end += largest(slot)

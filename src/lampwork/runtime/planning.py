@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lampwork.codegen.cpu import launcher
+from lampwork.codegen.cpu import protocol
 from lampwork.ir.index import Index, symbols
 from lampwork.ir.loops import Buffer, Home
 from lampwork.runtime.plan import Plan, Step
@@ -47,7 +47,7 @@ def make_plan(scheduled: Sequence[Launch | Gate], names: Sequence[str | None]) -
         arguments = [word for buffer in touch.buffers for word in locate(buffer)]
         for size in step.kernel.sizes if isinstance(step, Launch) else ():
             arguments += _ZERO_WORD, _FIRST_SLOT_NUMBER + len(slots) + sizes.index(size)
-        flags = launcher.AFTER_BARRIER * barrier + launcher.ALONE * touch.alone
+        flags = protocol.AFTER_BARRIER * barrier + protocol.ALONE * touch.alone
         steps.append(Step(name, flags, arguments, step.label if isinstance(step, Gate) else None))
     return Plan(steps, inputs, outputs, sizes, [list(slot) for slot in slots], scratch, work)
 

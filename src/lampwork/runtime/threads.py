@@ -6,12 +6,13 @@ import ctypes
 import math
 import os
 import sys
+from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 from lampwork.errors import LampworkError
 
 MOST_THREADS = 1024
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # in cgroups 2, and 1
 
 _forked = False
 
@@ -30,7 +31,7 @@ def thread_count() -> int:
             raise LampworkError(f"LAMPWORK_NUM_THREADS must be a number from 1 to {MOST_THREADS}, not {chosen!r}.")
         return int(chosen)
     torch = sys.modules.get("torch")
-    return _usable_cores() if torch is None else int(torch.get_num_threads())
+    return usable_cores() if torch is None else int(torch.get_num_threads())
 
 
 def shares_openmp() -> bool:
@@ -49,10 +50,16 @@ def _openmp_is_loaded() -> bool:
 
 
 @cache
-def _usable_cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):  # no cgroup, or its quota is "max"
-        return cores
+    for files in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such cgroup, or its quota is "max"
+            quota, period = [int(word) for name in files for word in _words_of(f"/sys/fs/cgroup/{name}")]
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _words_of(path: str) -> list[str]:
+    with open(path) as file:
+        return file.read().split()

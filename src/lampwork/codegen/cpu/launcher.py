@@ -11,35 +11,41 @@ arena, or a size. The table is `[steps, most arguments]` and then, for each step
 
 A step without a function is a gate: if the byte at its one argument is zero, the call returns that step's number,
 counted from 1. The arena starts with a header, and `numbers` with where each thread's scratch lies in it.
+
+A team is a block of words and some threads. Its caller publishes a call by counting up the round. Workers spin for a
+while after a call, as the next often follows at once, and then sleep on a condition variable.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
+from lampwork.codegen.cpu import protocol
 from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.frame import BARRIER
+from lampwork.codegen.cpu.protocol import (
+    AFTER_BARRIER,
+    ALONE,
+    ARENA,
+    ARENA_HEADER_BYTES,  # noqa: F401
+    FIRST_WORD,
+    NUMBERS,
+    SCRATCH_START,
+    SCRATCH_STRIDE,
+    TABLE,
+    THREADS,
+)
 from lampwork.codegen.cpu.target import Target
-from lampwork.codegen.cpu.values import I8, I32, I64, POINTER, VOID, Cell, Type, Value
+from lampwork.codegen.cpu.values import BOOL, I8, I32, I64, POINTER, VOID, Cell, Type, Value
 
-_TABLE, _NUMBERS, _THREADS, FIRST_WORD, _ARENA = range(5)
-SCRATCH_START, SCRATCH_STRIDE = range(2)
-AFTER_BARRIER, ALONE = 1, 2
+_ARRIVALS, _STATUS = 0, 16  # words of the arena's header; arrivals have a cache line to themselves
 
-ARENA_HEADER_BYTES = 256
-_ARRIVALS, _STATUS, _STARTED, _TEAM_SIZE = (
-    0,
-    16,
-    17,
-    18,
-)  # words of the header; arrivals have a cache line to themselves
-
-# The three ways to run a program, each `(call) -> status`.
-ON_THIS_THREAD, IN_OPENMP, ON_NEW_THREADS = "lampwork_on_this_thread", "lampwork_in_openmp", "lampwork_on_new_threads"
-_MEMBER, _OPENMP_MEMBER, _NEW_MEMBER = "lampwork_member", "lampwork_openmp_member", "lampwork_new_member"
+_MEMBER, _OPENMP_MEMBER = "lampwork_member", "lampwork_openmp_member"
 
 # About 20 microseconds. A longer wait suggests that the thread being waited for needs this core.
 _SPINS_BEFORE_YIELDING = 1000
+_SPINS_BEFORE_SLEEPING = 4000  # a millisecond or two, with the yields
 
 
 def _word(b: Builder, array: Value, number: int | Value, type_: Type = I64) -> Value:
@@ -50,7 +56,7 @@ def _member(target: Target) -> Builder:
     """`(call, thread, threads) -> status`. For more than one thread, the header's count of arrivals must be 0."""
     b = Builder(target, _MEMBER, [POINTER, I64, I64], I64)
     call, thread, threads = b.parameters
-    table, numbers, arena = (_word(b, call, field, POINTER) for field in (_TABLE, _NUMBERS, _ARENA))
+    table, numbers, arena = (_word(b, call, field, POINTER) for field in (TABLE, NUMBERS, ARENA))
     scratch = b.offset(arena, I8, _word(b, numbers, SCRATCH_START) + thread * _word(b, numbers, SCRATCH_STRIDE))
     steps = _word(b, table, 0)
     arguments = b.pinned(POINTER, f"alloca i64, {_word(b, table, 1)}")
@@ -81,32 +87,39 @@ def _barrier(target: Target) -> Builder:
     with b.when(threads > 1):
         arrivals = b.offset(arena, I64, _ARRIVALS)
         all_arrived = (b.pinned(I64, f"atomicrmw add {arrivals}, i64 1 acq_rel") // threads + 1) * threads
-        spins = Cell(b.constant(0))
-        with b.repeat(carry=[spins]) as again:
-            again.value = b.pinned(I64, f"load atomic i64, {arrivals} acquire, align 8") < all_arrived
-            with b.when(again.value):
-                if target.architecture == "x86_64":
-                    b.call("llvm.x86.sse2.pause", VOID)
-                with b.when(spins.value > _SPINS_BEFORE_YIELDING):
-                    b.call("sched_yield", I32)
-            spins.value = spins.value + 1
+        _spin_until(b, arrivals, all_arrived)
     return b
 
 
+def _spin_until(b: Builder, counter: Value, wanted: Value, *, patience: int | None = None) -> Value:
+    """Waits for a counter to reach a value. Gives whether it has yet to, which takes running out of patience."""
+    spins, is_short = Cell(b.constant(0)), Cell(b.constant(False, BOOL))
+    with b.repeat(carry=[spins, is_short]) as again:
+        is_short.value = b.pinned(I64, f"load atomic i64, {counter} acquire, align 8") < wanted
+        with b.when(is_short.value):
+            if b.target.architecture == "x86_64":
+                b.call("llvm.x86.sse2.pause", VOID)
+            with b.when(spins.value > _SPINS_BEFORE_YIELDING):
+                b.call("sched_yield", I32)
+        spins.value = spins.value + 1
+        again.value = is_short.value if patience is None else is_short.value & (spins.value < patience)
+    return is_short.value
+
+
 def _on_this_thread(target: Target) -> Builder:
-    b = Builder(target, ON_THIS_THREAD, [POINTER], I64)
+    b = Builder(target, protocol.ON_THIS_THREAD, [POINTER], I64)
     b.result = b.call(_MEMBER, I64, b.parameters[0], b.constant(0), b.constant(1))
     return b
 
 
 def _in_openmp(target: Target) -> Builder:
     """On PyTorch's OpenMP threads: as many of those asked for as come."""
-    b = Builder(target, IN_OPENMP, [POINTER], I64)
+    b = Builder(target, protocol.IN_OPENMP, [POINTER], I64)
     [call] = b.parameters
-    arena = _word(b, call, _ARENA, POINTER)
+    arena = _word(b, call, ARENA, POINTER)
     b.store(b.offset(arena, I64, _ARRIVALS), b.constant(0))
     member = b.function(_OPENMP_MEMBER, VOID, [POINTER])
-    b.call("GOMP_parallel", VOID, member, call, _word(b, call, _THREADS).to(I32), b.constant(0, I32))
+    b.call("GOMP_parallel", VOID, member, call, _word(b, call, THREADS).to(I32), b.constant(0, I32))
     b.result = _word(b, arena, _STATUS)
     return b
 
@@ -117,40 +130,53 @@ def _openmp_member(target: Target) -> Builder:
     thread, threads = (b.call(name, I32).to(I64) for name in ("omp_get_thread_num", "omp_get_num_threads"))
     status = b.call(_MEMBER, I64, call, thread, threads)
     with b.when(thread.equals(0)):
-        b.store(b.offset(_word(b, call, _ARENA, POINTER), I64, _STATUS), status)
+        b.store(b.offset(_word(b, call, ARENA, POINTER), I64, _STATUS), status)
     return b
 
 
-def _on_new_threads(target: Target) -> Builder:
-    """On threads that last for this call, and so leave nothing for a fork or an interrupt to break."""
-    b = Builder(target, ON_NEW_THREADS, [POINTER], I64)
-    [call] = b.parameters
-    arena, wanted = _word(b, call, _ARENA, POINTER), _word(b, call, _THREADS)
-    for word in (_ARRIVALS, _STARTED, _TEAM_SIZE):
-        b.store(b.offset(arena, I64, word), b.constant(0))
-    handles, started, null = b.pinned(POINTER, f"alloca i64, {wanted}"), Cell(b.constant(0)), b.constant(0, POINTER)
-    with b.loop(wanted - 1, carry=[started]):
-        member = b.function(_NEW_MEMBER, POINTER, [POINTER])
-        error = b.call("pthread_create", I32, b.offset(handles, I64, started.value), null, member, call)
-        started.value = started.value + error.equals(0).to(I64, signed=False)
-    b.do(f"store atomic {started.value + 1}, {b.offset(arena, I64, _TEAM_SIZE)} release, align 8")
-    b.result = b.call(_MEMBER, I64, call, b.constant(0), started.value + 1)
-    with b.loop(started.value) as number:
-        b.call("pthread_join", I32, _word(b, handles, number), null)
+def _add(b: Builder, counter: Value, amount: int) -> Value:
+    """Gives the new count. All threads see these in one order, so no worker falls asleep unnoticed."""
+    return b.pinned(I64, f"atomicrmw add {counter}, i64 {amount} seq_cst") + amount
+
+
+def _read(b: Builder, counter: Value) -> Value:
+    return b.pinned(I64, f"load atomic i64, {counter} seq_cst, align 8")
+
+
+def _in_team(target: Target) -> Builder:
+    b = Builder(target, protocol.IN_TEAM, [POINTER, POINTER], I64)
+    call, team = b.parameters
+    field, size = partial(b.offset, team, I64), _word(b, team, protocol.TEAM_SIZE)
+    b.store(b.offset(_word(b, call, ARENA, POINTER), I64, _ARRIVALS), b.constant(0))
+    b.store(field(protocol.TEAM_CALL), call)
+    this_round = _add(b, field(protocol.TEAM_ROUND), 1)
+    with b.when(_read(b, field(protocol.TEAM_SLEEPERS)) > 0):
+        b.call("pthread_mutex_lock", I32, field(protocol.TEAM_MUTEX))
+        b.call("pthread_mutex_unlock", I32, field(protocol.TEAM_MUTEX))
+        b.call("pthread_cond_broadcast", I32, field(protocol.TEAM_CONDITION))
+    b.result = b.call(_MEMBER, I64, call, b.constant(0), size)
+    _spin_until(b, field(protocol.TEAM_FINISHED), this_round * (size - 1))
     return b
 
 
-def _new_member(target: Target) -> Builder:
-    b = Builder(target, _NEW_MEMBER, [POINTER], POINTER)
-    [call] = b.parameters
-    arena, threads = _word(b, call, _ARENA, POINTER), Cell(b.constant(0))
-    thread = b.pinned(I64, f"atomicrmw add {b.offset(arena, I64, _STARTED)}, i64 1 acq_rel") + 1
-    with b.repeat(carry=[threads]) as again:
-        threads.value = b.pinned(I64, f"load atomic i64, {b.offset(arena, I64, _TEAM_SIZE)} acquire, align 8")
-        again.value = threads.value.equals(0)
-        with b.when(again.value):
-            b.call("sched_yield", I32)
-    b.call(_MEMBER, I64, call, thread, threads.value)
+def _worker(target: Target) -> Builder:
+    b = Builder(target, protocol.WORKER, [POINTER], POINTER)
+    [team] = b.parameters
+    field = partial(b.offset, team, I64)
+    rounds, sleepers, mutex = field(protocol.TEAM_ROUND), field(protocol.TEAM_SLEEPERS), field(protocol.TEAM_MUTEX)
+    thread, next_round = _add(b, field(protocol.TEAM_JOINED), 1), Cell(b.constant(1))
+    with b.repeat(carry=[next_round]) as forever:
+        with b.when(_spin_until(b, rounds, next_round.value, patience=_SPINS_BEFORE_SLEEPING)):
+            b.call("pthread_mutex_lock", I32, mutex)
+            _add(b, sleepers, 1)
+            with b.repeat(_read(b, rounds) < next_round.value) as again:
+                b.call("pthread_cond_wait", I32, field(protocol.TEAM_CONDITION), mutex)
+                again.value = _read(b, rounds) < next_round.value
+            _add(b, sleepers, -1)
+            b.call("pthread_mutex_unlock", I32, mutex)
+        b.call(_MEMBER, I64, _word(b, team, protocol.TEAM_CALL, POINTER), thread, _word(b, team, protocol.TEAM_SIZE))
+        _add(b, field(protocol.TEAM_FINISHED), 1)
+        next_round.value, forever.value = next_round.value + 1, b.constant(True, BOOL)
     b.result = b.constant(0, POINTER)
     return b
 
@@ -158,9 +184,9 @@ def _new_member(target: Target) -> Builder:
 LAUNCHER_FUNCTIONS: dict[str, Callable[[Target], Builder]] = {
     _MEMBER: _member,
     BARRIER: _barrier,
-    ON_THIS_THREAD: _on_this_thread,
-    ON_NEW_THREADS: _on_new_threads,
-    _NEW_MEMBER: _new_member,
-    IN_OPENMP: _in_openmp,
+    protocol.ON_THIS_THREAD: _on_this_thread,
+    protocol.IN_TEAM: _in_team,
+    protocol.WORKER: _worker,
+    protocol.IN_OPENMP: _in_openmp,
     _OPENMP_MEMBER: _openmp_member,
 }

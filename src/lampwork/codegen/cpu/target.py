@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from lampwork.codegen.cpu.host import x86_features
 from lampwork.errors import LampworkError
 from lampwork.schedule.machine import Machine
 
@@ -70,15 +71,13 @@ def host_target(name: str | None = None) -> Target:
 
 @cache
 def runnable_targets() -> tuple[str, ...]:
-    from llvmlite import binding
-
     machine = platform.machine().lower()
     architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-    present = binding.get_host_cpu_features() if architecture == "x86_64" else {}
+    present = x86_features() if architecture == "x86_64" else set()
     return tuple(
         target.name
         for target in _TARGETS.values()
-        if target.architecture == architecture and all(present.get(feature) for feature in target.features)
+        if target.architecture == architecture and present.issuperset(target.features)
     )
 
 

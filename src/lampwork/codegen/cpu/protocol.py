@@ -1,0 +1,17 @@
+"""What the launcher and its callers agree on. `launcher.py` describes the call, the table and the team."""
+
+TABLE, NUMBERS, THREADS, FIRST_WORD, ARENA = range(5)  # words of a call
+SCRATCH_START, SCRATCH_STRIDE = range(2)  # of the numbers
+AFTER_BARRIER, ALONE = 1, 2  # flags of a step
+
+ARENA_HEADER_BYTES = 256
+
+# The ways to run a program: `(call) -> status` for the first two, and `(call, team) -> status`.
+ON_THIS_THREAD, IN_OPENMP, IN_TEAM = "lampwork_on_this_thread", "lampwork_in_openmp", "lampwork_in_team"
+WORKER = "lampwork_worker"  # `(team)`: the life of one of a team's threads
+ENTRIES = (ON_THIS_THREAD, IN_OPENMP, IN_TEAM, WORKER)
+
+# Words of a team. What the caller writes and what the workers write are on different cache lines.
+TEAM_ROUND, TEAM_CALL, TEAM_SIZE = 0, 1, 2
+TEAM_FINISHED, TEAM_SLEEPERS, TEAM_JOINED = 16, 17, 18
+TEAM_MUTEX, TEAM_CONDITION, TEAM_WORDS = 32, 48, 64  # with room for any system's
