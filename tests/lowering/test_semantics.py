@@ -194,3 +194,38 @@ def test_an_optimiser_step_on_lists(route):
         return *torch._foreach_add(moved, [a, b], alpha=2), *torch._foreach_norm([c, d])
 
     assert_lowered(route, step, (torch.randn(3), torch.randn(2, 2), torch.randn(3), torch.randn(2, 2)))
+
+
+@both_routes
+@pytest.mark.parametrize(("pool", "space"), [(F.fractional_max_pool2d, (13, 9)), (F.fractional_max_pool3d, (7, 13, 9))])
+def test_fractional_pooling_places_its_windows_as_eager(route, pool, space):
+    def function(x, shifts):
+        return pool(x, 2, output_size=[size // 2 for size in space], return_indices=True, _random_samples=shifts)
+
+    calls = [(torch.randn(2, 3, *space).round(), torch.rand(2, 3, len(space))) for _ in range(4)]
+    assert_lowered(route, function, *calls)
+
+
+@both_routes
+def test_a_row_of_labels_ends_at_its_first_minus_one(route):
+    labels = [T([[3, 0, -1, 1], [-1, 2, 2, 2], [1, 1, 2, 0]]), T([[0, 4, -1, 0]] * 3), T([[0, -1, -2, 0]] * 3)]
+    calls = [(torch.randn(3, 4), rows) for rows in labels]
+    assert assert_lowered(route, lambda x, y: F.multilabel_margin_loss(x, y), *calls) == [True, False, False]
+
+
+@both_routes
+@pytest.mark.parametrize("order", [0, 1, INF])
+def test_distances_keep_or_drop_nan_as_eager(route, order):
+    assert_lowered(route, lambda x: torch.cdist(x, x, order), (SPECIAL.view(4, 3),))
+
+
+def test_a_quantile_out_of_range_raises():
+    calls = [(torch.randn(9), T(shares)) for shares in ([0.2, 1.0], [0.2, 1.1], [-0.1, 0.5])]
+    assert assert_lowered("compiled", lambda x, q: x.nanquantile(q), *calls) == [True, False, False]
+
+
+def test_a_batch_norm_operator_called_directly():
+    def function(x, mean, variance):
+        return torch._native_batch_norm_legit(x, None, None, mean, variance, True, 0.1, 1e-5)
+
+    assert_lowered("compiled", function, (torch.randn(5, 3, 4).permute(2, 1, 0), torch.zeros(3), torch.ones(3)))

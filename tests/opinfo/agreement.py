@@ -54,8 +54,10 @@ def assert_agrees(compiled, eager, tensors, *, values=True, signed_zeros=False, 
         name = f"input {position}" if position < len(tensors) else f"result {position - len(tensors)}"
         if _description(mine) != _description(right):
             raise Disagreement(f"{name} is {_description(mine)}, not {_description(right)}")
-        if not values or not isinstance(right, torch.Tensor):
+        if not values or not isinstance(right, torch.Tensor) or right.is_meta:
             continue
+        if expected.error and right.shape != tensors[position].shape:
+            continue  # an `out=` tensor that was enlarged, and never written
         mine, right = _plain(mine), _plain(right)
         if signed_zeros and right.is_floating_point() and ((mine == 0) & (right == 0) & (1 / mine != 1 / right)).any():
             raise Disagreement(f"{name} has a zero of the wrong sign")

@@ -74,6 +74,7 @@ def linspace(call: Call, start: Operand, end: Operand, steps: int) -> Value:
 
 @lowers("logspace")
 def logspace(call: Call, start: Operand, end: Operand, steps: int, base: float) -> Value:
+    expect(steps != 1, "eager raises if a single step overflows")
     exponent = _evenly_spaced(call, start, end, steps, DType.float64)
     return exponent.full(base).map("pow", exponent).to(call.dtype)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import axes_of
-from lampwork.ir.index import Index, product
+from lampwork.ir.index import Index, never_negative, product
 from lampwork.lowering.indexing import checked, gather
 from lampwork.lowering.maths import clamp, exp, log, log1p, log_sigmoid, maximum
 from lampwork.lowering.promotion import promoted, same_floats
@@ -15,6 +15,8 @@ from lampwork.lowering.registry import Call, lowers
 from lampwork.lowering.value import Value, arange, constant, expect, where, without
 
 _NONE, _MEAN, _SUM = range(3)
+# We compare every pair of classes, where eager visits only a row's labels. Up to here the vectors make up for that.
+_FEW_CLASSES = 32
 
 
 def _reduced(losses: Value, reduction: int) -> Value:
@@ -140,3 +142,18 @@ def multi_margin_loss(
     violates = (excess > 0) & classes.unsqueeze(1).ne(arange(x.shape[1]))
     losses = where(violates, (excess if power == 1 else excess * excess) * weights.unsqueeze(1), 0).mean([1])
     return _reduced(losses, reduction).reshape(call.shape)
+
+
+@lowers("multilabel_margin_loss_forward")
+def multilabel_margin_loss(call: Call, x: Value, labels: Value, reduction: int) -> list[Value]:
+    """A row's labels end at its first -1. Also gives, for each class, whether it is among them."""
+    expect(x.ndim in (1, 2) and x.dtype.is_float and not x.dtype.is_half and not x.is_empty, "eager may raise")
+    expect(labels.dtype is DType.int64 and labels.shape == x.shape, "eager raises")
+    last, classes = x.ndim - 1, x.shape[-1]
+    expect(never_negative(_FEW_CLASSES - classes), "many classes")
+    call.require((labels >= -1) & (labels < classes))
+    counts = labels.scan("minimum", last) >= 0
+    is_label = (counts.unsqueeze(-1) & labels.unsqueeze(-1).eq(arange(classes))).reduce("maximum", [last])
+    excess = 1 - gather(x, x.shape, [*axes_of(x.shape)[:last], labels]).unsqueeze(-1) + x.unsqueeze(-2)
+    violates = counts.unsqueeze(-1) & ~is_label.unsqueeze(-2) & (excess > 0)
+    return [_reduced(where(violates, excess, 0).sum([last, last + 1]) / classes, reduction), is_label.to(x.dtype)]

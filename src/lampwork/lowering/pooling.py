@@ -7,11 +7,11 @@ from typing import Any
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Shape, axes_of
 from lampwork.ir.index import Index, dense_strides, flatten, maximum, minimum, never_negative, product
-from lampwork.lowering.indexing import checked
+from lampwork.lowering.indexing import checked, gather
 from lampwork.lowering.promotion import same_floats
 from lampwork.lowering.registry import Call, lowers
 from lampwork.lowering.scattering import scatter
-from lampwork.lowering.value import Value, constant, expect, iota, where
+from lampwork.lowering.value import Value, arange, constant, expect, iota, where
 from lampwork.lowering.windows import Sliding, Windows, adaptive, adaptive_bounds
 
 Sizes = list[int]
@@ -27,9 +27,20 @@ def _largest(x: Value, windows: Windows, with_places: bool) -> tuple[Value, Valu
     plane = x.shape[-windows.rank :]
     place = iota(windows.shape, flatten(windows.subscripts[-windows.rank :], dense_strides(plane)))
     inside = windows.of(constant(True, DType.bool, x.shape), False)
-    rank = where(values.eq(best.kept(windows.shape, windows.dims)) & inside, place, DType.int64.highest)
-    first = where(values.isnan(), -1 - place, rank).reduce("minimum", windows.dims)
-    return best, where(first < 0, -1 - first, first)
+    return best, _place_of(values.eq(best.kept(windows.shape, windows.dims)) & inside, values, place, windows.dims)
+
+
+def _place_of(is_best: Value, values: Value, place: Value, dims: range) -> Value:
+    first = where(values.isnan(), -1 - place, where(is_best, place, DType.int64.highest)).reduce("minimum", dims)
+    return where(first < 0, -1 - first, first)
+
+
+def _fractional_starts(shift: Value, room: Index, count: Index) -> Value:
+    """Where each of `count` windows starts along one dimension, for each plane's random shift."""
+    step = constant(room, shift.dtype) / constant(maximum(count - 1, 1), shift.dtype)
+    number, shift = arange(count), shift.unsqueeze(-1)
+    starts = ((number.to(shift.dtype) + shift) * step).to(DType.int64) - (shift * step).to(DType.int64)
+    return where(number < count - 1, starts, room)
 
 
 def _put_in_planes(call: Call, values: Value, places: Value, rank: int, add: bool) -> Value:
@@ -74,7 +85,27 @@ def _register(rank: int) -> None:
         same_floats(x)
         return _largest(x, adaptive(x.shape[-rank:], call.shape), 1 in call.wanted)
 
+    @lowers(f"fractional_max_pool{rank}d")
+    def fractional_max_pool(call: Call, x: Value, window: Sizes, size: Shape, shifts: Value) -> list[Value]:
+        same_floats(x, shifts)
+        expect(not x.dtype.is_half and not x.is_empty and len(window) == rank, "eager may raise, or round its steps")
+        planes, space = x.shape[:-rank], x.shape[-rank:]
+        expect(shifts.shape == (*(1, *planes)[-2:], rank), "eager may raise")
+        call.require((shifts >= 0) & (shifts <= 1))
+        shifts, shape = shifts.reshape([*planes, rank]), (*call.shape, *window)
+        place = constant(0, DType.int64, shape)
+        for dim, at in enumerate(range(len(planes), x.ndim)):
+            # Two-dimensional pooling takes the width's shift first.
+            shift = shifts.select(len(planes), 1 - dim if rank == 2 else dim)
+            starts = _fractional_starts(shift, space[dim] - window[dim], shape[at])
+            starts = checked(call, starts, space[dim] - window[dim] + 1).spread(shape, [*range(len(planes)), at])
+            place = place * space[dim] + starts + iota(shape, axes_of(shape)[at + rank])
+        values = gather(x.reshape([*planes, product(space)]), shape, [*axes_of(shape)[: len(planes)], place])
+        best = values.reduce("maximum", dims := range(x.ndim, len(shape)))
+        return [best, _place_of(values.eq(best.kept(shape, dims)), values, place, dims)]
+
     @lowers(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
+    @lowers(f"fractional_max_pool{rank}d_backward")
     def max_pool_backward(call: Call, grad: Value, *settings_then_places: Any) -> Value:
         return _put_in_planes(call, grad, settings_then_places[-1], rank, add=True)
 

@@ -195,6 +195,8 @@ def cdist(call: Call, x: Value, y: Value, order: float, mode: int | None) -> Val
     differences = x.unsqueeze(-2) - y.unsqueeze(-3)
     if order == 0:  # unlike the norm of order zero, this keeps NaN
         return maths.minimum(abs(differences).map("ceil"), 1).sum([differences.ndim - 1])
+    if order == INF:  # and this drops it
+        differences = where(differences.isnan(), 0, differences)
     return norm(differences, order, [differences.ndim - 1])
 
 
