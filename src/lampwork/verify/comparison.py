@@ -51,7 +51,7 @@ def find_difference(program: Program, inputs: Sequence[Any], precision: str | No
         with contextlib.suppress(Exception):  # noise can fail a check, push an index out of range or change a size
             noisy = reference(Noise(seed, precision))
             for at, places in wrong.items():
-                places &= _distance(ours[at], eager[at]) > _MARGIN * _distance(noisy[at], eager[at])
+                places &= _distance(ours[at], eager[at]) > _leeway(noisy[at], eager[at])
     return next((_described(ours[at], eager[at], places) for at, places in wrong.items() if places.any()), None)
 
 
@@ -73,6 +73,12 @@ def _distance(tensor: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     tensor, expected = widened(tensor), widened(expected)
     same = (tensor == expected) | (tensor.isnan() & expected.isnan())
     return (tensor - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+
+
+def _leeway(noisy: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    moved = _MARGIN * _distance(noisy, expected)
+    # Near a pole, noise shrinks a result where a smaller error could enlarge it without limit.
+    return moved.masked_fill(noisy.abs() < expected.abs() / 2, math.inf) if expected.is_floating_point() else moved
 
 
 def _described(mine: torch.Tensor, right: torch.Tensor, wrong: torch.Tensor) -> str:
