@@ -285,8 +285,8 @@ def test_bad_arguments(arguments, message):
 
 
 def test_inductors_options_are_ignored_with_one_warning():
-    with pytest.warns(lampwork.LampworkWarning, match=r"epilogue_fusion, triton\.cudagraphs") as caught:
-        lampwork.compile(double, options={"epilogue_fusion": True, "triton.cudagraphs": True})
+    with pytest.warns(lampwork.LampworkWarning, match=r"epilogue_fusion, shape_padding") as caught:
+        lampwork.compile(double, options={"epilogue_fusion": True, "shape_padding": True})
     assert len(caught) == 1
 
 

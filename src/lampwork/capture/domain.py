@@ -57,13 +57,13 @@ class TensorDomain(Domain):
         self.models = torch_models.MODELS | models | {id(cls): torch_models.construct_scalar for cls in scalar_types}
         self.models |= torch_models.models_of_patches()
         self.vm, self.on_give_up = vm, on_give_up
-        self.recorder = Recorder(self._origin, vm.give_up, policy)
+        self.recorder = Recorder(self.where, vm.give_up, policy)
         self.tracer = self.recorder.tracer
         self.inputs: dict[Source, Input] = {}
         self.open_scopes = 0  # of inference mode, whose exit puts back the dispatch keys that it found on entry
         self.reads_autocast = False
         self.padded_twins: dict[int, tuple[Any, Any, Any]] = {}
-        self._module_paths: dict[int, str] = {}
+        self._callers: dict[int, tuple[str, type]] = {}  # by the id of an old module, its path and class
 
     def adopt(self, value: Any, source: Source) -> bool:
         if not self.is_leaf(value):
@@ -174,7 +174,7 @@ class TensorDomain(Domain):
             except Exception as error:
                 if recorder.effect_count != effects:
                     raise
-                logs.recompiles.info("%s at %s needs fixed sizes: %.100r", name, self._origin(), error)
+                logs.recompiles.info("%s at %s needs fixed sizes: %.100r", name, self.where(), error)
             recorder.unread, recorder.blanks = unread, []
         return _without_autocast_cache(function, *tracer.pin((args, kwargs)))
 
@@ -211,17 +211,19 @@ class TensorDomain(Domain):
         except Unsupported as error:
             self.vm.give_up(str(error))
 
-    def _origin(self) -> Origin | None:
+    def where(self) -> Origin | None:
         if (frame := self.vm.user_frame()) is None:
             return None
-        firsts = (f.locals[0] for f in self.vm.frames() if f.locals)
-        module = next((first for first in firsts if issubclass(type(first), torch.nn.Module)), None)
-        if id(module) not in self._module_paths:
-            old = self.vm.ledger.olds.get(id(module))
-            self._module_paths[id(module)] = (
-                _MODULE_TABLE.sub(r".\1", old.source.spelled()).partition(".")[2] if old else ""
-            )
-        return _shared_origin(frame.code.code.co_filename, frame.line, self._module_paths[id(module)])
+        firsts = [f.locals[0] for f in self.vm.frames() if f.locals]
+        modules = {id(first): first for first in reversed(firsts) if issubclass(type(first), torch.nn.Module)}
+        callers = tuple([self._callers.get(address) or self._caller(module) for address, module in modules.items()])
+        return _shared_origin(frame.code.code.co_filename, frame.line, callers[-1][0] if callers else "", callers)
+
+    def _caller(self, module: torch.nn.Module) -> tuple[str, type]:
+        if (old := self.vm.ledger.olds.get(id(module))) is None:
+            return "", type(module)
+        path = _MODULE_TABLE.sub(r".\1", old.source.spelled()).partition(".")[2]
+        return self._callers.setdefault(id(module), (path, type(module)))
 
 
 _shared_origin = functools.lru_cache(maxsize=256)(Origin)

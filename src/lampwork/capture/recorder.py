@@ -298,9 +298,17 @@ class Recorder(TorchDispatchMode):
                 self.expand(twin, *operands, **{k: v for k, v in kwargs.items() if k not in traits.written})
             )
         self._back_up(targets)
-        self.execute(op, args, kwargs)
+        returned = tensors_in(self.execute(op, args, kwargs))
         if not self.is_recording:
             return
+        has_own_results = len(results) > len(targets) and not any(result.alias_info for result in op._schema.returns)
+        # As a batch norm has; its twin gives those first. Such a twin's derivative is not the original's (rrelu).
+        if has_own_results and not self.needs_gradients:
+            for tensor, result in zip(returned, results):
+                if spec_of(tensor) != spec_of(result):
+                    raise Unsupported("an in-place operator differs from its functional form")
+                self._bind(tensor, self.value_of(result))
+            results = results[len(returned) :]
         if len(results) != len(targets):
             raise Unsupported(f"{op} has no functional form")
         for target, value, result in zip(targets, values, results):

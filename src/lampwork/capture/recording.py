@@ -17,11 +17,13 @@ from lampwork.capture.interpreter.machine import Unproved
 from lampwork.capture.interpreter.models import Model
 from lampwork.capture.interpreter.replay import CannotRebuild, Replay
 from lampwork.capture.interpreter.sources import Source
+from lampwork.capture.outline import Outline, outline_of
 from lampwork.capture.symbolic.guard_code import SymbolGuards
 from lampwork.capture.symbolic.history import Policy
 from lampwork.capture.symbolic.scrub import scrubbed
 from lampwork.capture.symbolic.tracer import is_symbolic
 from lampwork.capture.trace import Graph, Node, Unsupported
+from lampwork.capture.weights import SameWeights, weight_positions
 from lampwork.normal_form import TensorSpec
 
 _SHAPES_SHOWN = 3
@@ -34,10 +36,14 @@ class Recording:
     graph: Graph
     check: Callable[..., tuple[list[Any], list[Any]] | None]  # gives the graph's inputs, and `replay`'s old objects
     explain: Callable[[Any, tuple[Any, ...], dict[str, Any]], str | None]  # says why `check` failed
+    input_names: Callable[[], list[str]]  # of the graph's first inputs, as paths from the call's roots
+    list_guards: Callable[[], list[str]]
+    outline: Outline
     replay: Replay
     replay_lines: list[str]  # they expect the graph's outputs in `outputs`, and the old objects in `K`
     checks: list[str]  # by label, what each check in the graph expects
     written: frozenset[int]  # the inputs that the graph writes
+    frozen: list[int]  # the inputs that are weights, if it may keep copies of them
     shapes: str  # of the arguments, for a reader
     is_symbolic: bool  # if so, `check` leaves the symbols' values in the last but one of the old objects
     is_random: bool
@@ -105,6 +111,7 @@ class Capture:
         outputs: list[Node] = []
         tracked_outputs: list[bool] = []
         made: list[torch.Tensor] = []
+        positions: dict[int, int] = {}
         tracer, numbers = domain.tracer, []
         tracked = {known.value for known in domain.inputs.values() if known.tensor.requires_grad}
 
@@ -115,6 +122,7 @@ class Capture:
             if not domain.is_leaf(tensor):
                 return None
             value = recorder.value_of(tensor)
+            positions[id(tensor)] = len(outputs)
             outputs.append(recorder.trace.result(value))
             tracked_outputs.append(tensor.requires_grad)
             if value.root.placeholder is None:
@@ -136,27 +144,45 @@ class Capture:
             tracer, guards, {source: spec for source, spec in specs.items() if is_symbolic(spec)}
         )
         last = symbol_guards.lines([number for number, _ in floats], symbols, numbers) if tracer.is_active else []
-        explain_symbols = symbol_guards.explainer()
+        explain_symbols, symbol_lines = symbol_guards.explainer(), symbol_guards.described()
+        frozen = weight_positions(vm.ledger, guards.leaves, self.inputs) if tracer.policy.freezes else []
+        same_weights = SameWeights({position: self.inputs[position] for position in frozen})
         self.inputs += [tensor for _, tensor in floats]
         values = [known.value for known in inputs] + [recorder.value_of(tensor) for _, tensor in floats]
         conditions = modes.conditions(reads_autocast=domain.reads_autocast)
+        conditions += [Condition(guard.holds, takes_leaves=True) for guard in [tensors, *[same_weights] * bool(frozen)]]
+
+        def names() -> list[str]:
+            return [source.spelled() for source in guards.leaves]
+
+        def list_guards() -> list[str]:
+            lines = [*symbol_lines, *tensors.described(names()), *modes.described(), *guards.described()]
+            return list(map(as_written, lines))
 
         def explain(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
             found: Any = modes.explain() or guards.explain(function, args, kwargs)
             if not isinstance(found, str):
-                names = [source.spelled() for source in guards.leaves]
-                found = tensors.explain(names, found[0]) or explain_symbols(*found)
+                changed = tensors.explain(names(), found[0]) or same_weights.explain(names(), found[0])
+                found = changed or explain_symbols(*found)
             return found and as_written(found)
 
         written = frozenset(position for position, known in enumerate(inputs) if known.value.writes)
+        graph = recorder.trace.to_graph(values, outputs, symbols)
+        for node in graph.graph.find_nodes(op="placeholder")[len(values) :]:
+            if node.meta["spec"] in tracer.bounds:
+                node.meta["bounds"] = tracer.bounds[node.meta["spec"]]
         return Recording(
-            graph=recorder.trace.to_graph(values, outputs, symbols),
-            check=guards.compile([*conditions, Condition(tensors.holds, takes_leaves=True)], last),
+            graph=graph,
+            check=guards.compile(conditions, last),
             explain=explain,
+            input_names=names,
+            list_guards=list_guards,
+            outline=outline_of(vm.ledger, domain, guards.leaves, positions, result),
             replay=replay,
             replay_lines=replay.lines(guards.kept),
             checks=recorder.checks,
             written=written,
+            frozen=frozen,
             shapes=_shapes(specs),
             is_symbolic=tracer.follows_anything(),
             is_random=recorder.is_random,

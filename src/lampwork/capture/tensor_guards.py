@@ -71,6 +71,9 @@ class ModeGuard:
             found.append(Condition(lambda: _autocast_state() == self._autocast))
         return found
 
+    def described(self) -> list[str]:
+        return [f"{name} is {value}" for name, value in self._modes.items()]
+
     def explain(self) -> str | None:
         for (name, old), new in zip(self._modes.items(), _modes().values()):
             if old != new:
@@ -96,6 +99,15 @@ class TensorGuard:
             *tensors, *witness, dynamic_dims_sizes=layouts[0], dynamic_dims_strides=layouts[1]
         )
         self.holds = (lambda: guards.check(*witness)) if witness else guards.check
+
+    def described(self, names: Sequence[str]) -> list[str]:
+        lines = []
+        for name, facts, sizes, is_static in zip(names, self._facts, self._sizes, self._is_static):
+            shape = ", ".join("*" if size is None else str(size) for size in sizes)
+            strides = f", strides {facts['{}.stride()']}" * is_static
+            gradient = ", requires grad" * facts["{}.requires_grad"]
+            lines.append(f"{name} is {facts['{}.dtype']}[{shape}] on {facts['{}.device']}{strides}{gradient}")
+        return lines
 
     def explain(self, names: Sequence[str], tensors: Sequence[Any]) -> str | None:
         for name, facts, sizes, is_static, tensor in zip(names, self._facts, self._sizes, self._is_static, tensors):

@@ -178,6 +178,16 @@ def _max_pool_1d(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result.contiguous() if result.is_cpu and not result.requires_grad else result
 
 
+@model(torch.quantile, torch.nanquantile, *members(_TENSOR, "quantile nanquantile"), table=MODELS)
+def _quantile(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Under a dispatch mode it doesn't check that a tensor of shares lies between 0 and 1."""
+    shares = args[1] if len(args) > 1 else kwargs.get("q")
+    if vm.domain.is_leaf(shares) and shares.is_cpu and not ((shares >= 0) & (shares <= 1)).all():
+        with vm.domain.paused():
+            return function(*args, **kwargs)  # which raises
+    return _tensor_function(vm, function, *args, **kwargs)
+
+
 @model(_TENSOR.requires_grad_, table=MODELS)
 def _set_requires_grad(vm: VM, method: Any, tensor: Any, /, requires_grad: Any = True) -> Any:
     return tensor if tensor.requires_grad is requires_grad else vm.opaque(method, tensor, requires_grad)

@@ -53,6 +53,7 @@ class Dispatcher:
     def __init__(self, function: Callable[..., Any], request: Request, signed: object) -> None:
         self.function, self.request, self.signed = function, request, signed
         self.is_precompiling = False
+        self.examples: list[Any] = []  # those given to precompile, which save may need again
         self.backups: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # see `Policy.backups`
         self.reset()
 
@@ -68,7 +69,7 @@ class Dispatcher:
         self._meets_gradients = False
         if not SUPPORTED:
             self._hand_over_everything("the capture doesn't know this version of Python")
-        elif self.request.backend is not None and (self.request.dynamic or self.request.ranges):
+        elif self.request.is_for_another_compiler and (self.request.dynamic or self.request.ranges):
             self._hand_over_everything("another back end needs Dynamo's symbols for dynamic sizes")
 
     def _hand_over_everything(self, reason: str) -> None:
@@ -94,6 +95,10 @@ class Dispatcher:
     def serves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return any(native.check(self.function, args, kwargs) for native in self.shelf.versions)
 
+    def obstacles(self) -> list[str]:
+        """Why calls were handed to Dynamo."""
+        return [reason for reason, _ in self._handed_over.values()]
+
     def _promote(self, shelf: Shelf, symbolic: NativeVersion, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes a static version, if that takes no waiting and no other's place."""
         has_room = len(shelf.versions) < self.request.settings.recompile_limit
@@ -103,7 +108,8 @@ class Dispatcher:
                 if lock.acquire(blocking=False):
                     held.callback(lock.release)
                     logs.recompiles.info("%s: %s", self._name(), _HOT)
-                    return self._capture(_HOT, Policy(allows_symbols=False), held.close, args, kwargs)
+                    static = Policy(allows_symbols=False, freezes=self.request.settings.freeze)
+                    return self._capture(_HOT, static, held.close, args, kwargs)
         else:
             symbolic.looks_for_hot_sizes = False
         return self.call(args, kwargs)
@@ -168,7 +174,7 @@ class Dispatcher:
         return self.shelf.versions[0].explain(self.function, args, kwargs) or "the state that the call reads changed"
 
     def _can_use_symbols(self) -> bool:
-        return self.request.backend is None and not (self._meets_gradients and torch.is_grad_enabled())
+        return not self.request.is_for_another_compiler and not (self._meets_gradients and torch.is_grad_enabled())
 
     def _policy(self) -> Policy:
         dynamic = self.request.dynamic
@@ -179,6 +185,7 @@ class Dispatcher:
             follows_changes=has_had_its_static_versions if dynamic is None else dynamic,
             frees_arguments=bool(dynamic),
             marked=self.request.ranges,
+            freezes=self.request.settings.freeze,
             backups=self.backups,
         )
 

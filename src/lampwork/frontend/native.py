@@ -14,11 +14,11 @@ from lampwork import logs
 from lampwork.capture.overlap import written_input_overlaps
 from lampwork.capture.recording import Recording
 from lampwork.capture.trace import Graph, Unsupported
-from lampwork.errors import CheckFailed
+from lampwork.errors import CheckFailed, CompilerError
 from lampwork.frontend import foreign, training
 from lampwork.frontend.building import build_program
 from lampwork.frontend.request import Request
-from lampwork.frontend.version import Version
+from lampwork.frontend.version import Provenance, Version
 from lampwork.runtime.native import FreedStorage
 
 Program = Callable[..., Sequence[Any]]
@@ -41,12 +41,9 @@ class NativeVersion:
         self.is_precompiled = False
         self.looks_for_hot_sizes = False
         self._calls_by_sizes: dict[Any, int] = {}
-        self.record, self.check, self.explain, self.checks = (
-            record,
-            recording.check,
-            recording.explain,
-            recording.checks,
-        )
+        self.record, self.check, self.explain = record, recording.check, recording.explain
+        self.outline, self.graph, self.checks = recording.outline, recording.graph, recording.checks
+        record.provenance = Provenance(recording.graph, recording.input_names, recording.list_guards)
         self.calls_at_last_eviction = 0
         self.needs_gradients = recording.tracked_outputs is not None
         self.obstacle: str | None = None  # why it turned out, when built, that it can serve no call
@@ -104,7 +101,10 @@ class NativeVersion:
             return foreign.compile_recording(request, recording, inputs)
         if _is_empty(graph):
             return lambda *inputs: ()
-        program = build_program(graph, request.settings, self.record, check_inputs=False, fullgraph=request.fullgraph)
+        weights = {position: inputs[position] for position in recording.frozen} if request.settings.freeze else None
+        program = build_program(
+            graph, request.settings, self.record, check_inputs=False, fullgraph=request.fullgraph, weights=weights
+        )
         return program or foreign.keeping_random_state(graph.to_module(), recording)
 
 
@@ -115,7 +115,7 @@ def _is_empty(graph: Graph) -> bool:
 def _stopped(error: Exception) -> Stopped:
     if isinstance(error, CheckFailed):
         return Stopped(error.label)
-    if isinstance(error, FreedStorage):
+    if isinstance(error, FreedStorage | CompilerError):
         raise error
     # An operator that runs in PyTorch raised. The user's code may have effects before it, or a handler around it.
     logs.graph_breaks.info("a call runs in PyTorch, as its program raised %r", error)

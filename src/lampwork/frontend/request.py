@@ -8,8 +8,9 @@ from typing import Any
 
 from lampwork.errors import SettingsError
 from lampwork.frontend.backend import Backend
-from lampwork.settings import Settings
+from lampwork.settings import NATIVE, Settings
 
+_ENGINES = ("onnxruntime", "tensorrt")
 _RANGES = "ranges such as {'input_ids': {1: (1, 512)}}"
 Ranges = dict[str, dict[int, tuple[int, int]]]  # by argument name and dimension, the least and greatest size
 
@@ -23,6 +24,11 @@ class Request:
     backend_keywords: dict[str, Any] = field(default_factory=dict)  # the `mode` and `options` meant for that one
     ranges: Ranges = field(default_factory=dict)
 
+    @property
+    def is_for_another_compiler(self) -> bool:
+        """One that is given example inputs, and can't read our symbols."""
+        return any(other is not None for other in (self.backend, self.settings.fw_compiler, self.settings.bw_compiler))
+
 
 def parse_request(
     fullgraph: object, dynamic: object, backend: Any, mode: str | None, options: Any, keywords: dict[str, Any]
@@ -33,9 +39,16 @@ def parse_request(
     dynamic = None if isinstance(dynamic, Mapping) else dynamic
     if dynamic is not None and not isinstance(dynamic, bool):
         raise SettingsError(f"dynamic must be True, False, None or {_RANGES}, not {dynamic!r}")
+    if backend in _ENGINES:
+        backend, keywords = None, {"engine": backend, **keywords}
     if backend is None or backend == "lampwork" or isinstance(backend, Backend):
         base = backend.settings if isinstance(backend, Backend) else Settings()
-        return Request(base.updated(mode, options, **keywords), fullgraph, dynamic, ranges=ranges)
+        settings = base.updated(mode, options, **keywords)
+        if settings.engine != NATIVE:
+            from lampwork.engines import load_engine
+
+            load_engine(settings)  # an unknown or uninstalled engine is an error at once
+        return Request(settings, fullgraph, dynamic, ranges=ranges)
     if isinstance(backend, str):
         import torch
 

@@ -96,7 +96,8 @@ def _origin_of(node: torch.fx.Node) -> Origin | None:
         return None
     file, line = next((entry for entry in reversed(entries) if not is_library_file(entry[0])), entries[-1])
     modules = list((node.meta.get("nn_module_stack") or {}).values())
-    return Origin(file, int(line), _module_path(modules[-1][0]) if modules else "")
+    callers = tuple((_module_path(path), cls) for path, cls in modules if isinstance(cls, type))
+    return Origin(file, int(line), _module_path(modules[-1][0]) if modules else "", callers)
 
 
 def _module_path(source: str) -> str:

@@ -51,6 +51,10 @@ class Domain:
         """Why a Python function must not be interpreted, if so."""
         return None
 
+    def where(self) -> Any:
+        """The line that is running, for a message."""
+        return None
+
     def is_library(self, file: str) -> bool:
         return False
 

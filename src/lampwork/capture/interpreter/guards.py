@@ -129,6 +129,15 @@ class Guards:
         ]
         return f"if {' or '.join(tests)}: return"
 
+    def described(self) -> list[str]:
+        """What must hold, a line for each guard."""
+        lines, pending = [], self._roots[::-1]
+        while pending:
+            source = pending.pop()
+            lines += [" is ".join(_expectation(source, *test)) for test in source.tests]
+            pending += source.children[::-1]
+        return lines + [f"{second.spelled()} is {first.spelled()}" for first, second in self._aliases]
+
     def explain(
         self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | tuple[list[Any], list[Any]]:
@@ -147,9 +156,8 @@ class Guards:
             values[source] = value
             for test, operand in source.tests:
                 if _evaluator(test.fails)(value, operand):
-                    subject = s.spell(test.subject, source.spelled(), operand)
-                    old = {s.LACKS: MISSING, s.HOLDS: True, s.HOLDS_NO: False}.get(test, operand)
-                    return f"{subject} was {_shown(old)}, is now {_shown(_evaluator(test.observed)(value, operand))}"
+                    subject, old = _expectation(source, test, operand)
+                    return f"{subject} was {old}, is now {_shown(_evaluator(test.observed)(value, operand))}"
             pending += source.children[::-1]
         for first, second in self._aliases:
             if values[first] is not values[second]:
@@ -159,6 +167,12 @@ class Guards:
             if (other := seen.setdefault(id(values[source]), source)) is not source:
                 return f"{source.spelled()} and {other.spelled()} were different objects, are now the same"
         return [values[source] for source in self.leaves], [values[source] for source in self.kept]
+
+
+def _expectation(source: Source, test: s.Test, operand: Any) -> tuple[str, str]:
+    """What a test looks at, and what it wants to find."""
+    expected = {s.LACKS: MISSING, s.HOLDS: True, s.HOLDS_NO: False}.get(test, operand)
+    return s.spell(test.subject, source.spelled(), operand), _shown(expected)
 
 
 def _size(source: Source) -> int:

@@ -54,13 +54,17 @@ _ATTRIBUTE_STEPS = {
 class Old:
     """What is known of one old object. Holding the object keeps its id from being reused."""
 
-    __slots__ = ("before", "given", "is_read_whole", "is_rewritten", "is_sized", "read", "source", "value", "written")
+    __slots__ = (
+        "before", "changed_at", "given", "is_read_whole", "is_rewritten", "is_sized", "read", "source", "value",
+        "written",
+    )  # fmt: skip
 
     def __init__(self, value: Any, source: Source) -> None:
         self.value, self.source = value, source
         self.read: dict[Any, Any] = {}  # by key or slot, what it held when the call began
         self.given: dict[Any, Any] = {}  # by key or slot, what the call was given for that, if it's a followed number
         self.written: dict[Any, Any] = {}  # by key or slot, what the call last put there
+        self.changed_at: dict[Any, Any] = {}  # by key or slot, the line that last wrote it
         self.before: Any = None  # a container's contents before the first write
         self.is_sized = self.is_read_whole = False
         self.is_rewritten = False  # changed in a way that is replayed by storing its final contents
@@ -351,7 +355,7 @@ class Ledger:
 
     def write(self, owner: Any, key: Any, value: Any, effect: Effect) -> None:
         """One entry or slot gets a value, or is deleted if that is MISSING."""
-        if (old := self._changing(owner)) is not None and not old.is_rewritten:
+        if (old := self._changing(owner, key)) is not None and not old.is_rewritten:
             old.written[key] = value
             self.effects.append(effect)
 
@@ -370,11 +374,13 @@ class Ledger:
         if (old := self._changing(container)) is not None:
             old.is_rewritten = True
 
-    def _changing(self, owner: Any) -> Old | None:
+    def _changing(self, owner: Any, key: Any = MISSING) -> Old | None:
         old = self.olds.get(id(owner))
         if old is not None and old.before is None:
             is_container = s.container_base(owner) is not None or type(owner) is types.MappingProxyType
             old.before = contents_of(owner) if is_container else ()
+        if old is not None:
+            old.changed_at[key] = self.domain.where()
         return old
 
     def separate_written_objects(self) -> None:

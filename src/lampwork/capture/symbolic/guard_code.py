@@ -89,6 +89,10 @@ class SymbolGuards:
             f"K += [({''.join(f'{name}, ' for name in self.meanings)}), [{', '.join(map(self.spell, results))}]]",
         ]
 
+    def described(self) -> list[str]:
+        definitions = [f"{name} = {meaning}" for name, meaning in self.meanings.items()]
+        return definitions + [wording for _, wording in self._statements if wording]
+
     def explainer(self) -> Callable[[list[Any], list[Any]], str | None]:
         statements, meanings, scope = self._statements, self.meanings, self._constants.scope
 

@@ -31,4 +31,5 @@ class Policy:
     follows_changes: bool = False  # whatever differs from an earlier capture becomes a symbol
     frees_arguments: bool = False  # so does every size of a tensor among the arguments
     marked: Mapping[str, Any] = field(default_factory=dict)  # by argument name, the dimensions that must be symbols
+    freezes: bool = False  # the program may keep copies of the weights
     backups: list[Any] | None = None  # if given, it gains each old tensor that is written, with its earlier contents

@@ -54,6 +54,7 @@ class Tracer:
         self.is_active = False  # until something becomes a symbol, the capture is static and pays nothing
         self.marked: dict[int, Any] = {}  # by the id of an argument, the dimensions that the user named
         self.bindings: dict[Symbol, tuple[Source, str, int]] = {}  # where each size symbol is read: method, dimension
+        self.bounds: dict[Symbol, tuple[int, int]] = {}  # the ranges that the user gave
         self.read_numbers: dict[Source, Any] = {}  # the Python numbers from before the call that are symbols
         self.float_inputs: dict[str, tuple[Varying, torch.Tensor]] = {}  # by name, those that operators take
         self._by_history: dict[Any, Symbol] = {}
@@ -86,6 +87,9 @@ class Tracer:
         self.is_active = True
         specs = [*earlier, spec]
         shape = [symbol("size", d, [s.shape[d] for s in specs]) if d in free else n for d, n in enumerate(spec.shape)]
+        for dim, bounds in self.marked.get(id(tensor), {}).items():
+            if isinstance(size := shape[dim % len(shape)], Symbol):
+                self.bounds[size] = bounds
         strides: list[Index] = list(spec.strides)
         dense: Index = 1
         for dim in _innermost_first(tensor):
