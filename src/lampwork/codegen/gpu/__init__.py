@@ -1,0 +1,1 @@
+"""Triton source for the kernels of a block. Only text is made here, so neither Triton nor a GPU is needed."""

@@ -1,0 +1,73 @@
+"""Where the GPU leaves the CPU's scheduler: after fusion, and before anything that depends on a CPU's vectors."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Container
+from dataclasses import dataclass
+
+from lampwork.codegen.gpu.siblings import merge_siblings
+from lampwork.ir.graph import Graph
+from lampwork.ir.index import Axis
+from lampwork.ir.loops import Buffer, Home, Loops, Stage, Statement
+from lampwork.ir.origin import Origin
+from lampwork.schedule.fusion import fuse
+from lampwork.schedule.groups import Gate, Group
+from lampwork.schedule.in_place import write_in_place
+from lampwork.schedule.layout import lay_out, loop_order
+from lampwork.schedule.nests import into_stages
+from lampwork.schedule.scheduler import _shared_buffers as shared_buffers
+from lampwork.schedule.statements import write_statements
+
+
+@dataclass(frozen=True, slots=True)
+class Nest:
+    """A group whose axes are in the order of its memory, outermost first, and whose buffers all have layouts."""
+
+    outer: tuple[Axis, ...]
+    stages: tuple[Stage, ...]
+    kept: frozenset[Buffer]  # of the buffers that it writes, those that must reach memory
+    origins: tuple[Origin, ...]
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [statement for stage in self.stages for statement in stage.statements]
+
+
+def schedule(graph: Graph) -> list[Nest | Gate]:
+    work = write_statements(graph)
+    dependencies = fuse(work.groups)
+    copies = write_in_place(work, dependencies)
+    groups = merge_siblings(dependencies.in_order(), dependencies.needs) + merge_siblings(copies, {})
+    shared = shared_buffers(groups) | {gate.holds for gate in work.gates}
+
+    steps: list[Nest | Gate] = []
+    gates, computed = deque(work.gates), set[Buffer]()
+    for group in groups:
+        steps.append(_arrange(group, shared))
+        computed.update(group.written())
+        while gates and gates[0].holds in computed:
+            steps.append(gates.popleft())
+    return steps
+
+
+def _arrange(group: Group, shared: Container[Buffer]) -> Nest:
+    kept = frozenset(buffer for buffer in group.written() if buffer in shared or buffer.home is not Home.ARENA)
+    [first, *_] = group.statements
+    if first.kind == "scatter":
+        # Atomics make every update independent. Only the outer axes are known to move the target steadily.
+        scatter = Stage(Loops(()), (Statement(first.target, first.value, (), first.kind, first.combiner),))
+        return Nest(loop_order(first.inner + group.outer, group), (scatter,), kept, tuple(group.origins))
+
+    outer, stages = loop_order(group.outer, group), into_stages(group.statements)
+    orders = {stage.loops.axes: loop_order(outer + stage.loops.axes, group) for stage in stages}
+    for stage in stages:
+        for statement in stage.statements:
+            if statement.stored.buffer.strides is None:
+                loops = outer if statement.kind == "reduce" else orders[statement.inner]
+                lay_out(statement.stored, loops, (), tiled=False)
+    ordered = [
+        Stage(Loops(tuple([axis for axis in orders[stage.loops.axes] if axis not in outer])), stage.statements)
+        for stage in stages
+    ]
+    return Nest(outer, tuple(ordered), kept, tuple(group.origins))
