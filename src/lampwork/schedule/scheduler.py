@@ -24,7 +24,7 @@ def schedule(graph: Graph, machine: Machine) -> list[Launch | Gate]:
     for group in groups:
         tiling.orient(group, machine)
     wishes = wishes_by_buffer(groups)
-    shared = _shared_buffers(groups) | {gate.holds for gate in work.gates}
+    shared = shared_buffers(groups) | {gate.holds for gate in work.gates}
 
     steps: list[Launch | Gate] = []
     gates, computed = deque(work.gates), set[Buffer]()
@@ -37,8 +37,11 @@ def schedule(graph: Graph, machine: Machine) -> list[Launch | Gate]:
     return steps
 
 
-def _shared_buffers(groups: list[Group]) -> set[Buffer]:
+def shared_buffers(groups: list[Group]) -> set[Buffer]:
     """Those that more than one group touches."""
     owner: dict[Buffer, Group] = {}
     touches = [(b, group) for group in groups for b in (*group.written(), *[e.buffer for e in group.loaded()])]
     return {buffer for buffer, group in touches if owner.setdefault(buffer, group) is not group}
+
+
+_shared_buffers = shared_buffers
