@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,25 +13,28 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
 from lampwork import logs
-from lampwork.autodiff.stages import StagedProgram, raising_as_eager
 from lampwork.capture.overlap import written_input_overlaps
 from lampwork.capture.trace import Graph
 from lampwork.errors import CheckFailed
 from lampwork.frontend.aot_cut import cut_joint_module
-from lampwork.frontend.building import build_program
+from lampwork.frontend.building import build_backward, build_program
+from lampwork.frontend.dynamo_provenance import provenance_of
 from lampwork.frontend.specs import annotate
 from lampwork.frontend.version import Version
 from lampwork.settings import Settings
 
 Runner = Callable[..., Any]
 _autocast_is_on = torch._C._is_any_autocast_enabled
+# The compiler makes real constants, and is called under the fake mode that traced the graph.
+_outside_fake_mode = torch.utils._python_dispatch._disable_current_modes
 
 
 def compile_dynamo_graph(
     module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Settings, version: Version, fullgraph: bool
 ) -> Runner:
     guard_empty_hooks()
-    stages = _Stages(settings, version, fullgraph)
+    version.provenance = provenance_of(module)
+    stages = _Stages(settings, version, fullgraph, example_inputs)
     lower = aot_autograd(
         fw_compiler=stages.forward,
         bw_compiler=stages.backward,
@@ -42,7 +43,10 @@ def compile_dynamo_graph(
     )
     # Without this, a random operator whose result is unused is dropped, and every later number differs from eager's.
     with inductor_config.patch(fallback_random=True):
-        compiled: Runner = lower(module, example_inputs)
+        try:
+            compiled: Runner = lower(module, example_inputs)
+        finally:
+            stages.real_inputs = ()  # so that no weight is kept alive
     written = stages.written_inputs
     if written and stages.input_count != len(example_inputs):
         # AOTAutograd merged aliased inputs, and no guard says that the next call's will be aliased the same way.
@@ -84,8 +88,9 @@ def tracing_one_graph() -> bool:
 class _Stages:
     """The compilers that AOTAutograd calls for the forward graph and, at the first backward pass, for that one."""
 
-    def __init__(self, settings: Settings, version: Version, fullgraph: bool) -> None:
+    def __init__(self, settings: Settings, version: Version, fullgraph: bool, real_inputs: Sequence[Any]) -> None:
         self.settings, self.version, self.fullgraph = settings, version, fullgraph
+        self.real_inputs = real_inputs
         self.written_inputs: frozenset[int] = frozenset()
         self.input_count = 0
         self.is_cut_by_us = False
@@ -93,6 +98,7 @@ class _Stages:
     def cut(self, joint: torch.fx.GraphModule, inputs: Any, **keywords: Any) -> tuple[Any, Any]:
         made = cut_joint_module(joint, inputs, self.settings.parsed_budget(), **keywords)
         self.version.saved_bytes, self.is_cut_by_us = made.saved_bytes, made.is_ours
+        self.version.backward_graph = made.backward
         return made.forward, made.backward
 
     def forward(self, module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
@@ -102,7 +108,15 @@ class _Stages:
         self.written_inputs = frozenset(i for i, info in enumerate(metadata.input_info) if info.mutates_data)
         version = self.version
         annotate(module)
-        program = self._compile(module, is_backward=False) or module
+        weights = None
+        if self.settings.freeze and version.backward_graph is None:
+            is_aligned = self.input_count == len(self.real_inputs)
+            weights = {at: self.real_inputs[at] for at in metadata.static_input_indices} if is_aligned else {}
+        with _outside_fake_mode():
+            built = build_program(
+                module, self.settings, version, check_inputs=True, fullgraph=self.fullgraph, weights=weights
+            )
+        program = built or module
         version.dynamic = any(isinstance(value, torch.SymInt) for value in example_inputs)
         metadata.bw_donated_idxs = []  # we overwrite no saved tensor, so `retain_graph` stays possible
 
@@ -114,14 +128,12 @@ class _Stages:
         return _boxed(run)
 
     def backward(self, module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
-        started = time.perf_counter()
         annotate(module)
         constants = {node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
-        if self.is_cut_by_us:
-            program: Runner = StagedProgram(Graph(module.graph, constants), self._compile_stage)
-        else:
-            program = functools.partial(_unboxed, self._compile_stage(module))
-        self.version.compile_seconds += time.perf_counter() - started
+        in_stages = self.is_cut_by_us and self.settings.bw_compiler is None
+        graph = Graph(module.graph, constants) if in_stages else module
+        with _outside_fake_mode():
+            program = build_backward(graph, self.settings, self.version, fullgraph=self.fullgraph, in_stages=in_stages)
 
         def run(inputs: list[Any]) -> Any:
             if torch.is_grad_enabled():  # AOTAutograd refuses in the other cases, and would here give no graph
@@ -132,20 +144,6 @@ class _Stages:
             return _without_autocast(program, inputs)
 
         return _boxed(run)
-
-    def _compile_stage(self, graph: Any) -> Runner:
-        return raising_as_eager(self._compile(graph, is_backward=True), graph)
-
-    def _compile(self, graph: Any, *, is_backward: bool) -> Runner | None:
-        # The compiler makes real constants, and this is called under the fake mode that traced the graph.
-        with torch.utils._python_dispatch._disable_current_modes():
-            return build_program(
-                graph, self.settings, self.version, check_inputs=True, fullgraph=self.fullgraph, is_backward=is_backward
-            )
-
-
-def _unboxed(program: Runner, inputs: list[Any]) -> list[Any]:
-    return list(program(*inputs))
 
 
 def _without_autocast(function: Runner, *arguments: Any) -> Any:

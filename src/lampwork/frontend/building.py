@@ -6,12 +6,18 @@ import functools
 import logging
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from lampwork.errors import CompilerError, LampworkWarning
+from lampwork.errors import CompilerError, LampworkWarning, SettingsError
 from lampwork.frontend.version import Built, Version
+from lampwork.report.origins import tag_origins
 from lampwork.settings import Settings
+
+if TYPE_CHECKING:
+    from lampwork.program import Program
+
+Run = Callable[..., Any]
 
 # The project's tests set this, so that a fault of ours fails a test instead of hiding behind eager's right answer.
 raise_internal_errors = False
@@ -20,26 +26,27 @@ _reported: set[str] = set()
 
 
 def build_program(
-    graph: Any, settings: Settings, version: Version, *, check_inputs: bool, fullgraph: bool, is_backward: bool = False
-) -> Callable[..., tuple[Any, ...]] | None:
-    """Compiles the graph and adds its figures to the version. None means that PyTorch must run it."""
-    try:
-        from lampwork.pipeline import compile_graph
+    graph: Any,
+    settings: Settings,
+    version: Version,
+    *,
+    check_inputs: bool,
+    fullgraph: bool,
+    is_backward: bool = False,
+    weights: Mapping[int, Any] | None = None,
+) -> Run | None:
+    """Compiles a forward graph, or a stage of a backward one, and adds its figures to the version.
 
-        program = compile_graph(graph, settings, check_inputs=check_inputs)
-    except Exception as error:
-        report_internal_error(error, "compiler", fatal=fullgraph or settings.require_full_compilation)
-        version.reason += f"; runs in PyTorch, as the compiler failed ({type(error).__name__})"
-        return None
-    if settings.require_full_compilation and program.torch_ops:
-        raise CompilerError(
-            f"require_full_compilation is set, but these operators would run in PyTorch: "
-            f"{_with_origins(graph, program.torch_ops)}. Rewrite them, or drop the setting."
-        )
-    version.built.append(Built(program, is_backward))
-    version.kernels += program.kernels
-    version.torch_ops += tuple(program.torch_ops)
-    run: Callable[..., tuple[Any, ...]] = program.run
+    None means that PyTorch must run it. `weights` are those that `freeze` may fold, by placeholder position.
+    """
+    if is_backward:
+        return _compile(graph, settings, version, check_inputs, fullgraph, True, weights)
+    version.forward_graph = graph
+    if settings.fw_compiler is None:
+        run = _compile(graph, settings, version, check_inputs, fullgraph, False, weights)
+    else:
+        run = _compile_by_user("fw_compiler", graph, settings)
+    _trace(version, settings, is_backward=False)
     return run
 
 
@@ -49,15 +56,86 @@ def build_backward(
     """Compiles a whole backward graph. The result takes its inputs as a list, which it empties."""
     from lampwork.autodiff.stages import StagedProgram, raising_as_eager
 
-    def compile_stage(stage: Any) -> Callable[..., Any]:
+    def compile_stage(stage: Any) -> Run:
         # Hooks and `.data` can change a saved tensor behind any guard, so a backward program checks its inputs.
         program = build_program(stage, settings, version, check_inputs=True, fullgraph=fullgraph, is_backward=True)
         return raising_as_eager(program, stage)
 
     started = time.perf_counter()  # this is at the first backward pass, after the version's build has been timed
-    run = StagedProgram(graph, compile_stage) if in_stages else functools.partial(_unboxed, compile_stage(graph))
+    version.backward_graph = graph
+    run: Run
+    if settings.bw_compiler is not None:
+        run = functools.partial(_unboxed, raising_as_eager(_compile_by_user("bw_compiler", graph, settings), graph))
+    else:
+        run = StagedProgram(graph, compile_stage) if in_stages else functools.partial(_unboxed, compile_stage(graph))
     version.compile_seconds += time.perf_counter() - started
+    _trace(version, settings, is_backward=True)
     return run
+
+
+def _compile(
+    graph: Any,
+    settings: Settings,
+    version: Version,
+    check_inputs: bool,
+    fullgraph: bool,
+    is_backward: bool,
+    weights: Mapping[int, Any] | None,
+) -> Run | None:
+    try:
+        from lampwork.pipeline import compile_graph
+
+        tag_origins(graph.graph)
+        program = compile_graph(graph, settings, check_inputs=check_inputs, weights=weights)
+    except (CompilerError, SettingsError):
+        raise
+    except Exception as error:
+        report_internal_error(error, "compiler", fatal=fullgraph or settings.require_full_compilation)
+        version.reason += f"; runs in PyTorch, as the compiler failed ({type(error).__name__})"
+        return None
+    if settings.require_full_compilation and program.torch_ops:
+        raise CompilerError(
+            f"require_full_compilation is set, but these operators would run in PyTorch: {_left_to_torch(program)}. "
+            "Rewrite them, or drop the setting."
+        )
+    version.built.append(
+        Built(program, is_backward, settings.cpu_target, version.backward_graph if is_backward else None)
+    )
+    version.kernels += program.kernels
+    version.torch_ops += tuple(program.torch_ops)
+    if program.detour is not None:
+        program.detour.choose = functools.partial(_twin_of, program.graph.graph, program.steps, settings.cpu_target)
+    if not settings.verify:
+        return program.run
+    from lampwork.codegen.cpu.target import host_target
+    from lampwork.verify import verified
+
+    return verified(
+        program,
+        lambda part: compile_graph(part, settings, check_inputs=True),
+        host_target(settings.cpu_target),
+        is_backward=is_backward,
+        precision=settings.precision,
+    )
+
+
+def _twin_of(*arguments: Any) -> Run:
+    from lampwork.report.watching import twin_of
+
+    return twin_of(*arguments)
+
+
+def _compile_by_user(setting: str, graph: Any, settings: Settings) -> Run:
+    from lampwork.frontend.foreign import call_graph_compiler
+
+    return call_graph_compiler(setting, getattr(settings, setting), graph)
+
+
+def _trace(version: Version, settings: Settings, *, is_backward: bool) -> None:
+    if settings.debug or settings.trace_dir is not None:
+        from lampwork.report.trace import trace
+
+        trace(version, settings, is_backward=is_backward)
 
 
 def _unboxed(program: Callable[..., Any], inputs: list[Any]) -> list[Any]:
@@ -82,10 +160,15 @@ def report_internal_error(error: Exception, stage: str, *, fatal: bool) -> None:
         )
 
 
-def _with_origins(graph: Any, names: tuple[str, ...]) -> str:
-    def described(name: str) -> str:
-        origins = (node.meta.get("origin") for node in graph.graph.nodes if f"{name}." in f"{node.target}.")
-        origin = next(filter(None, origins), None)
-        return f"{name} (at {origin})" if origin else name
+def _left_to_torch(program: Program) -> str:
+    """Each operator once, with its first line and its reason."""
+    from lampwork.partition import TorchCall
 
-    return ", ".join(map(described, dict.fromkeys(names)))
+    calls = [step for step in program.steps if isinstance(step, TorchCall) and step.computes]
+
+    def described(name: str) -> str:
+        call = next((call for call in calls if f"{name}." in f"{call.node.target}."), None)
+        origin = call and call.node.meta.get("origin")
+        return name + (f" (at {origin})" if origin else "") + (f": {call.reason}" if call and call.reason else "")
+
+    return "; ".join(map(described, dict.fromkeys(program.torch_ops)))

@@ -1,4 +1,4 @@
-"""Other `torch.compile` back ends, given our graphs."""
+"""Other `torch.compile` back ends, and users' own compilers, given our graphs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lampwork.errors import CheckFailed
+from lampwork.errors import CheckFailed, CompilerError
 from lampwork.frontend.request import Request
 from lampwork.normal_form import check
 from lampwork.settings import Budget
@@ -50,8 +50,42 @@ def compile_recording(request: Request, recording: Recording, inputs: Sequence[t
     labels, written = _return_conditions(recording.graph.graph) if recording.checks else ([], [])
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         compiled = call_backend(request, recording.graph.to_module(), examples)
-    if not labels:
-        return compiled
+    return keeping_random_state(_checking(compiled, labels, written), recording) if labels else compiled
+
+
+def call_graph_compiler(setting: str, compiler: Callable[..., Any], graph: Any) -> Callable[..., Any]:
+    """Calls a user's `fw_compiler` or `bw_compiler` as AOTAutograd would: with an FX module and fake inputs."""
+    from lampwork.report.modules import to_module
+
+    module = graph if isinstance(graph, torch.fx.GraphModule) else to_module(graph)
+    labels, written = [], []
+    if module.graph.find_nodes(op="call_function", target=check):
+        labels, written = _return_conditions(module.graph)
+        module.recompile()
+    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            compiled = compiler(module, examples)
+    except Exception as error:
+        raise CompilerError(f"Your {setting} raised {type(error).__name__}: {error}") from error
+    if not callable(compiled):
+        raise CompilerError(f"{setting} must return a callable, such as the module itself, but returned {compiled!r}")
+    is_boxed = getattr(compiled, "_boxed_call", False)
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        # The tangent of a result that took no part in the loss is None. The graph doesn't read it, but checks may.
+        given = [_blank_like(e) if x is None and e is not None else x for x, e in zip(inputs, examples)]
+        return tuple(compiled(given) if is_boxed else compiled(*given))
+
+    return _restoring_random_state(_checking(run, labels, written)) if labels else run
+
+
+def _blank_like(example: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+
+
+def _checking(compiled: Callable[..., Any], labels: list[int], written: list[int]) -> Callable[..., Any]:
+    """Tests the conditions and makes the writes that `_return_conditions` took out of the graph."""
 
     def run(*inputs: torch.Tensor) -> Sequence[Any]:
         outputs = compiled(*inputs)
@@ -62,14 +96,15 @@ def compile_recording(request: Request, recording: Recording, inputs: Sequence[t
             inputs[position].copy_(contents)
         return outputs[:count]  # type: ignore[no-any-return]
 
-    return keeping_random_state(run, recording)
+    return run
 
 
 def keeping_random_state(program: Callable[..., Any], recording: Recording) -> Callable[..., Any]:
     """A call that stops is made again, and must then draw the same numbers."""
-    if not recording.is_random:
-        return program
+    return _restoring_random_state(program) if recording.is_random else program
 
+
+def _restoring_random_state(program: Callable[..., Any]) -> Callable[..., Any]:
     def run(*inputs: torch.Tensor) -> Any:
         state = torch.get_rng_state()
         try:
@@ -82,8 +117,7 @@ def keeping_random_state(program: Callable[..., Any], recording: Recording) -> C
 
 
 def _spare(tensor: torch.Tensor) -> torch.Tensor:
-    spare = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    return spare.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return _blank_like(tensor).copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
 def _return_conditions(graph: torch.fx.Graph) -> tuple[list[int], list[int]]:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from lampwork.ir.origin import Origin
     from lampwork.program import Program
+
+GraphBreak: TypeAlias = "tuple[str, Origin | None]"  # why, and where
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,8 @@ class Built:
 
     program: Program
     is_backward: bool
+    cpu_target: str | None = None  # as in the settings
+    whole: Any = None  # the backward graph that it is a stage of
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +34,7 @@ class Provenance:
     guards: Callable[[], list[str]]
     # Dynamo makes a version of each piece between graph breaks.
     piece: str = ""  # which piece this is
-    graph_breaks: tuple[tuple[str, Origin | None], ...] = ()  # those met since the piece before
+    graph_breaks: tuple[GraphBreak, ...] = ()  # the one that ends it, if any
     recompiled: str = ""  # the guard that failed, if this piece had a version already
 
 
@@ -47,6 +53,7 @@ class Version:
     provenance: Provenance | None = field(default=None, repr=False)
     forward_graph: Any = field(default=None, repr=False)  # in normal form, as is the next
     backward_graph: Any = field(default=None, repr=False)  # set before the forward graph is compiled
+    trace_folder: Path | None = field(default=None, repr=False)
 
 
 class Versions(list[Version]):

@@ -1,0 +1,124 @@
+"""Looks between the kernels of a block, in the real threaded run: a probe is one more step of the launcher's table."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import time
+from array import array
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lampwork.codegen.cpu import launcher
+from lampwork.codegen.cpu.builder import Builder
+from lampwork.codegen.cpu.frame import KERNEL_PARAMETERS
+from lampwork.codegen.cpu.target import host_target
+from lampwork.codegen.cpu.values import I32, I64, POINTER, VOID
+from lampwork.runtime.code_store import Function, digest, load_kernels
+from lampwork.runtime.native import NativeProgram, Runner
+from lampwork.runtime.plan import Step
+
+# In the launcher's table an argument is a word plus a number. These are where the tensors start, and the number 0.
+_FIRST_TENSOR_WORD, _ZERO_NUMBER = 2, 2
+_Callback = ctypes.CFUNCTYPE(None)
+
+
+def tensor_argument(position: int) -> tuple[int, int]:
+    return _FIRST_TENSOR_WORD + position, _ZERO_NUMBER
+
+
+@functools.cache
+def load_kernel(write: Callable[[Builder], None]) -> Function:
+    """Compiles a function with a kernel's signature, whose body `write` gives."""
+    target = host_target()
+
+    def emit(name: str) -> Builder:
+        write(b := Builder(target, name, KERNEL_PARAMETERS))
+        return b
+
+    name = "lampwork_probe_" + digest(emit("probe").finish(), target)
+    functions = load_kernels([name], target, emit)
+    assert functions is not None
+    return functions[name]
+
+
+def _read_clock(b: Builder) -> None:
+    """Appends a `timespec` to an array that starts with their count."""
+    stamps = b.load(b.parameters[0], POINTER)
+    count = b.load(stamps, I64)
+    b.call("clock_gettime", I32, b.constant(time.CLOCK_MONOTONIC, I32), b.offset(stamps, I64, 2 * count + 1))
+    b.store(stamps, count + 1)
+
+
+def _call_back(b: Builder) -> None:
+    b.call(b.load(b.parameters[0], POINTER), VOID)
+
+
+class _Probed(NativeProgram):
+    """Runs the probe before each step and after the last, once every thread is there.
+
+    `around(run, sizes, *addresses)` makes each call, and gives `run` the probe's argument as one more address.
+    """
+
+    def __init__(self, native: NativeProgram, probe: Function, around: Callable[..., None]) -> None:
+        plan = native.plan
+        argument = tensor_argument(len(plan.inputs) + len(plan.outputs))
+        look = Step("probe", launcher.AFTER_BARRIER | launcher.ALONE, argument)
+        # The probe's barrier stands in for the step's own.
+        steps = [step._replace(flags=step.flags & ~launcher.AFTER_BARRIER) for step in plan.steps]
+        steps = [look, *itertools.chain.from_iterable((step, look) for step in steps)]
+        probed = NativeProgram(
+            replace(plan, steps=steps, outputs=[*plan.outputs, -1]), {**native.functions, "probe": probe}
+        )
+        self.plan, self.functions = plan, native.functions
+        self.at: Any = lambda *sizes: functools.partial(around, probed.at(*sizes), sizes)
+
+
+def clocked(native: NativeProgram, note: Callable[[tuple[int, ...], list[float]], None]) -> NativeProgram:
+    """After each call, `note` is given its sizes and the seconds that each step took."""
+
+    def around(run: Runner, sizes: tuple[int, ...], *addresses: int) -> None:
+        stamps = array("q", [0]) * (2 * len(native.plan.steps) + 3)
+        run(*addresses, stamps.buffer_info()[0])
+        times = [seconds * 10**9 + rest for seconds, rest in zip(stamps[1::2], stamps[2::2])]
+        note(sizes, [(end - start) / 1e9 for start, end in itertools.pairwise(times)])
+
+    return _Probed(native, load_kernel(_read_clock), around)
+
+
+def profiled(native: NativeProgram, names: Sequence[str]) -> NativeProgram:
+    """Makes each step an event of `torch.profiler`, under its name."""
+
+    def around(run: Runner, sizes: tuple[int, ...], *addresses: int) -> None:
+        interrupts: list[BaseException] = []
+        events = _events(names, interrupts)
+        next(events)
+        callback = _Callback(events.__next__)
+        try:
+            run(*addresses, ctypes.cast(callback, ctypes.c_void_p).value)
+        finally:
+            events.close()
+        if interrupts:
+            raise interrupts[0]
+
+    return _Probed(native, load_kernel(_call_back), around)
+
+
+def _events(names: Sequence[str], interrupts: list[BaseException]) -> Generator[None]:
+    """Each resumption ends an event and starts the next. What a signal raises can't cross native code, so it waits."""
+    try:
+        yield
+        for name in names:
+            with torch._C._profiler._RecordFunctionFast(name):
+                yield
+        yield
+    except GeneratorExit:
+        return
+    except BaseException as error:
+        interrupts.append(error)
+    while True:
+        yield
