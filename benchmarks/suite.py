@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import geometric_mean
 
+import lampwork
 from lampwork.bench import DEFAULT_ROUNDS
 from lampwork.bench.measure import measure
 from lampwork.bench.report import Report, Result, Start
@@ -52,6 +54,7 @@ def main() -> int:
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
 
+    compileall.compile_dir(Path(lampwork.__file__).parent, quiet=1)  # as pip has for the peers, and does for a wheel
     names = list(dict.fromkeys(options.workloads or WORKLOADS))
     reports = {}
     for name in names:
