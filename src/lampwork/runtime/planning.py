@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lampwork.codegen.cpu import protocol
-from lampwork.ir.index import Index, symbols
+from lampwork.ir.index import Index, estimate, symbols
 from lampwork.ir.loops import Buffer, Home
 from lampwork.runtime.plan import Plan, Step
 from lampwork.schedule import memory
@@ -42,12 +42,15 @@ def make_plan(scheduled: Sequence[Launch | Gate], names: Sequence[str | None]) -
             return _ARENA_WORD, _FIRST_SLOT_NUMBER + slot_of[buffer]
         return word_of[buffer.home, buffer.position], _ZERO_NUMBER
 
-    steps = []
+    steps, since_barrier = [], 0
     for step, name, touch, barrier in zip(scheduled, names, touches, memory.find_barriers(touches, slot_of)):
         arguments = [word for buffer in touch.buffers for word in locate(buffer)]
         for size in step.kernel.sizes if isinstance(step, Launch) else ():
             arguments += _ZERO_WORD, _FIRST_SLOT_NUMBER + len(slots) + sizes.index(size)
         flags = protocol.AFTER_BARRIER * barrier + protocol.ALONE * touch.alone
+        if barrier:
+            flags, since_barrier = flags + (min(since_barrier, 1 << 48) << protocol.WORK_SHIFT), 0
+        since_barrier += estimate(step.work) if isinstance(step, Launch) else 0
         steps.append(Step(name, flags, arguments, step.label if isinstance(step, Gate) else None))
     return Plan(steps, inputs, outputs, sizes, [list(slot) for slot in slots], scratch, work)
 

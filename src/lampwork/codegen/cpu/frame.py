@@ -1,7 +1,7 @@
 """What the generated function of a kernel is given.
 
-Its signature is `(arguments, scratch, thread, threads, team)`. Every thread of the team calls it, and takes its own
-share of the work.
+Its signature is `(arguments, scratch, thread, threads, team, share)`. Every thread of the team calls it, and takes its
+own share of the work: from `share >> 32` to `share & 0xffffffff`, in parts of `WHOLE`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from lampwork.ir.index import Index, Variable
 from lampwork.ir.loops import Buffer, Kernel
 from lampwork.schedule.memory import scratch_offsets
 
-KERNEL_PARAMETERS = (POINTER, POINTER, I64, I64, POINTER)
+KERNEL_PARAMETERS = (POINTER, POINTER, I64, I64, POINTER, I64)
+WHOLE = 1 << 16
 BARRIER = "lampwork_barrier"
 
 
@@ -22,7 +23,7 @@ class Frame:
     def __init__(self, kernel: Kernel, name: str, target: Target) -> None:
         self.kernel = kernel
         self.b = b = Builder(target, name, KERNEL_PARAMETERS)
-        arguments, scratch, self._thread, self.threads, self._team = b.parameters
+        arguments, scratch, _, self.threads, self._team, self._share = b.parameters
         self.written = {statement.stored.buffer for stage in kernel.stages for statement in stage.statements}
         self.sizes: dict[Variable, Value] = {
             symbol: b.load(b.offset(arguments, I64, number), I64)
@@ -39,7 +40,8 @@ class Frame:
 
     def share(self, count: Value) -> tuple[Value, Value]:
         """This thread's part of `range(count)`."""
-        return count * self._thread // self.threads, count * (self._thread + 1) // self.threads
+        first, end = ((count * part + WHOLE // 2) // WHOLE for part in (self._share >> 32, self._share & 0xFFFFFFFF))
+        return first, end
 
     def barrier(self) -> None:
         self.b.call(BARRIER, VOID, self._team, self.threads)

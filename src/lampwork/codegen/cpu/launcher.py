@@ -22,8 +22,9 @@ from collections.abc import Callable
 from functools import partial
 
 from lampwork.codegen.cpu import protocol
+from lampwork.codegen.cpu.balance import Balance
 from lampwork.codegen.cpu.builder import Builder
-from lampwork.codegen.cpu.frame import BARRIER
+from lampwork.codegen.cpu.frame import BARRIER, WHOLE
 from lampwork.codegen.cpu.protocol import (
     AFTER_BARRIER,
     ALONE,
@@ -62,19 +63,24 @@ def _member(target: Target) -> Builder:
     arguments = b.pinned(POINTER, f"alloca i64, {_word(b, table, 1)}")
 
     entry, done, status = Cell(b.offset(table, I64, 2)), Cell(b.constant(0)), Cell(b.constant(0))
-    with b.repeat(steps > 0, carry=[entry, done, status]) as again:
+    balance = Balance(b, arena, thread, threads)
+    with b.repeat(steps > 0, carry=[entry, done, status, *balance.cells]) as again:
         function, flags, count = _word(b, entry.value, 0, POINTER), _word(b, entry.value, 1), _word(b, entry.value, 2)
         with b.loop(count) as number:
             word = _word(b, call, _word(b, entry.value, 2 * number + 3) + FIRST_WORD)
             b.store(b.offset(arguments, I64, number), word + _word(b, numbers, _word(b, entry.value, 2 * number + 4)))
-        with b.when((flags & AFTER_BARRIER).differs(0)):
+        with (
+            b.when((flags & AFTER_BARRIER).differs(0), carry=balance.cells),
+            balance.around_barrier(flags >> protocol.WORK_SHIFT),
+        ):
             b.call(BARRIER, VOID, arena, threads)
         entry.value, done.value = b.offset(entry.value, I64, 2 * count + 3), done.value + 1
         with b.when(function.equals(0), carry=[status]):
             status.value = b.select(b.load(_word(b, arguments, 0, POINTER), I8).equals(0), done.value, 0)
         alone = (flags & ALONE).differs(0)
         with b.when(function.differs(0) & (~alone | thread.equals(0))):
-            b.call(function, VOID, arguments, scratch, thread, b.select(alone, 1, threads), arena)
+            share = b.select(alone, WHOLE, (balance.first.value << 32) | balance.end.value)
+            b.call(function, VOID, arguments, scratch, thread, b.select(alone, 1, threads), arena, share)
         again.value = (done.value < steps) & status.value.equals(0)
     b.result = status.value
     return b

@@ -3,8 +3,10 @@
 TABLE, NUMBERS, THREADS, FIRST_WORD, ARENA = range(5)  # words of a call
 SCRATCH_START, SCRATCH_STRIDE = range(2)  # of the numbers
 AFTER_BARRIER, ALONE = 1, 2  # flags of a step
+WORK_SHIFT = 2  # the higher bits of the flags hold the work done between the last barrier and the step's own
 
-ARENA_HEADER_BYTES = 256
+SPEEDS, MOST_BALANCED_THREADS = 32, 64  # from this word of the arena's header on, two words for each thread
+ARENA_HEADER_BYTES = 8 * (SPEEDS + 2 * MOST_BALANCED_THREADS)
 
 # The ways to run a program: `(call) -> status` for the first two, and `(call, team) -> status`.
 ON_THIS_THREAD, IN_OPENMP, IN_TEAM = "lampwork_on_this_thread", "lampwork_in_openmp", "lampwork_in_team"
