@@ -17,6 +17,7 @@ _ALWAYS_ROOTS = (ir.Reduce, ir.Scan, ir.Scatter, ir.Matmul, ir.Convolution, ir.A
 _TILED = (ir.Matmul, ir.Convolution, ir.Attention)
 
 _LARGEST_EXPRESSION = 48  # nodes; this bounds both the depth of recursion and the size of a statement
+_FEW_IN = 16  # one element in so many
 _CHEAP_TO_REPEAT = 8  # of arithmetic that reads no memory
 _CHEAP_TO_BROADCAST = 20  # less than a transcendental; it usually moves out of the inner loop anyway
 
@@ -89,11 +90,20 @@ def _demands(graph: ir.Graph, results: list[ir.Node]) -> tuple[dict[ir.Node, int
         uses[node] += 1
     for node in reversed(graph.nodes):
         free = _is_free(node)
+        # What only a gather of a few elements needs is computed for those alone, and is no reason to store the rest.
+        sampled = uses[node] == 0 and not isinstance(node.op, _ALWAYS_ROOTS)
         for number, arg in enumerate(node.args):
-            uses[arg] += uses[node] if free else 1
+            if not sampled and not (number == 0 and _takes_few(node)):
+                uses[arg] += uses[node] if free else 1
             inherited = repeats[node] if free else _Repeats.ONCE
             repeats[arg] = max(repeats[arg], inherited, _repeats_of(node, number))
     return uses, repeats
+
+
+def _takes_few(node: ir.Node) -> bool:
+    if not isinstance(node.op, ir.Gather):
+        return False
+    return _FEW_IN * estimate(product(node.shape)) <= estimate(product(node.args[0].shape))
 
 
 def _repeats_of(node: ir.Node, operand: int) -> _Repeats:
