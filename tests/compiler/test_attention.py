@@ -53,3 +53,66 @@ def test_attention_in_other_types(dtype):
 def test_one_version_serves_every_length():
     makers = [normal((2, 3, queries, 8), *[(2, 3, keys, 8)] * 2) for queries, keys in [(20, 30), (5, 700), (33, 2)]]
     assert agrees(attend, *makers, dynamic=True).dynamic
+
+
+def hiding_late_keys(hidden, spoil=lambda q, k, v: None):
+    def make():
+        q, k, v = normal((2, 2, 40, 8), *[(2, 2, 300, 8)] * 2)()
+        mask = torch.full((2, 1, 40, 300), hidden).triu(3)
+        mask[1, 0, 20] = hidden  # this query must look at every key, if the mask is finite
+        spoil(q, k, v)
+        return q, k, v, mask
+
+    return make
+
+
+def written_out(q, k, v, mask):
+    return (q @ k.mT * 0.3 + mask).softmax(-1) @ v
+
+
+def test_keys_that_a_mask_hides(any_target):
+    agrees(written_out, hiding_late_keys(torch.finfo(torch.float32).min), hiding_late_keys(-torch.inf))
+
+
+def test_hidden_keys_and_values_still_count_if_they_are_not_finite():
+    def spoil(q, k, v):
+        k[0, 1, 290, 3], v[1, 0, 299, 7] = torch.nan, torch.inf
+
+    def huge(q, k, v):
+        q[0, 0, 5], k[0, 0, 250] = 1e16, 1e16
+
+    agrees(written_out, hiding_late_keys(-torch.inf, spoil), hiding_late_keys(-2e30, huge))
+
+
+WRITTEN_OUT = {
+    "plain": lambda q, k, v, mask: (q @ k.mT).softmax(-1) @ v,
+    "added": lambda q, k, v, mask: (mask + q @ k.mT / 3).softmax(-1) @ v,
+    "filled": lambda q, k, v, mask: (0.5 * (q @ k.mT)).masked_fill(mask > 1, -torch.inf).softmax(-1) @ v,
+    "kept": lambda q, k, v, mask: torch.where(mask > 0, q @ k.mT, -2.0).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_attention_that_is_written_out_is_fused(name):
+    def make():
+        q, k, v, mask = normal((2, 3, 19, 8), (2, 3, 33, 8), (2, 3, 33, 5), (19, 33))()
+        mask[4], k[0, 0, 7, 1] = 5, torch.nan
+        return q, k, v, mask
+
+    assert agrees(WRITTEN_OUT[name], make).kernels == 1 + (name in ("filled", "kept"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+        lambda q, k, v: (q @ k.mT).mT.softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT).flip(0).softmax(-1) @ v,
+        lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
+        lambda q, k, v: (2 / (q @ k.mT).clamp(min=1)).softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT).masked_fill(v.sum(-1, True) > 0, 0.0).softmax(-1) @ v,
+    ],
+)
+def test_what_only_looks_like_attention(function):
+    agrees(function, normal(*[(2, 12, 12)] * 3))

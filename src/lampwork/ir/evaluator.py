@@ -204,7 +204,7 @@ def _attend(op: ir.Attention, query: Array, key: Array, value: Array, bias: Arra
     scores = query @ key.swapaxes(-1, -2) * op.scale
     if op.causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
-    scores = scores + bias
+    scores = np.where(bias == 0, scores, bias) if op.bias_masks else scores + bias
     top = scores.max(-1, keepdims=True)
     weights = np.exp(scores - top)
-    return np.where(top == -np.inf, 0, weights @ value / weights.sum(-1, keepdims=True))
+    return np.where((top == -np.inf) & op.zeroes_hidden_rows, 0, weights @ value / weights.sum(-1, keepdims=True))

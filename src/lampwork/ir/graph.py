@@ -149,11 +149,13 @@ class Attention:
     """`softmax(query @ key.T * scale + bias) @ value`, in float32 or float64.
 
     The operands are `query [*batch, q, d]`, `key [*batch, k, d]`, `value [*batch, k, e]` and, optionally,
-    `bias [*batch, q, k]`. If `causal`, query i sees keys 0 to i. A query whose scores are all -inf gives zeros.
+    `bias [*batch, q, k]`. If `causal`, query i sees keys 0 to i.
     """
 
     scale: float
     causal: bool
+    bias_masks: bool = False  # a bias that is not zero replaces its score, whatever that is
+    zeroes_hidden_rows: bool = True  # a query whose scores are all -inf gives zeros, rather than NaN
 
 
 Op: TypeAlias = (

@@ -22,6 +22,7 @@ from lampwork.ir.loops import (
     Product,
     Statement,
     Streaming,
+    Winograd,
 )
 
 
@@ -58,15 +59,23 @@ def _core(core: Core) -> list[str]:
             else f"depth={block.depth}, panels={block.panels}, rows={block.rows}, band={block.band}, "
             f"flip={block.flipped is not None}, prefetch_right={block.streams_right}",
         ]
+    elif isinstance(core, Winograd):
+        arguments = [
+            f"weight={_factor(core.weight)}",
+            f"image={_over([core.channel, core.row, core.column], core.image)}",
+            f"channels_last={core.channels_last}, channels={core.blocking.channels}, "
+            f"panels={core.blocking.panels}, rows={core.blocking.rows}",
+        ]
     else:
         arguments = [
             f"query={_over([core.key.depth], core.query)}",
             f"key={_factor(core.key)}",
             f"value={_factor(core.value)}",
             f"bias={core.bias and _over([core.key.rows], core.bias)}",
-            f"scale={core.scale!r}, causal={core.causal}, keys={core.blocking.keys}",
+            f"op={core.op}",
+            f"keys={core.blocking.keys}, skips_hidden={core.blocking.skips_hidden}",
         ]
-    function = "tiled_product" if isinstance(core, Product) else "attention"
+    function = {Product: "tiled_product", Winograd: "winograd"}.get(type(core), "attention")
     return [f"result = {function}(", *[f"    {argument}," for argument in arguments], ")"]
 
 

@@ -8,8 +8,8 @@ from enum import Enum
 from typing import Literal, TypeAlias
 
 from lampwork.ir.dtypes import DType, Scalar
-from lampwork.ir.graph import Shape
-from lampwork.ir.index import Axis, Index, Symbol, Variable, flatten, product, substitute
+from lampwork.ir.graph import Attention, Shape
+from lampwork.ir.index import Axis, Index, Symbol, Variable, ceil_div, flatten, product, substitute
 from lampwork.ir.scalar_ops import SCALAR_OPS, Combiner
 
 
@@ -283,6 +283,7 @@ class Product:
 @dataclass(frozen=True, slots=True)
 class AttentionBlocking:
     keys: int
+    skips_hidden: bool  # keys that the bias hides
     packed: Buffer  # one panel of queries
     scores: Buffer
     sums: Buffer
@@ -298,8 +299,7 @@ class Attend:
     key: Factor
     value: Factor
     bias: Expr | None
-    scale: float
-    causal: bool
+    op: Attention
     blocking: AttentionBlocking | None = None
 
     @property
@@ -321,7 +321,59 @@ class Attend:
         return replace(self, query=change(self.query), key=key, value=value, bias=bias)
 
 
-Core: TypeAlias = "Product | Attend"
+@dataclass(frozen=True, slots=True)
+class WinogradBlocking:
+    channels: int
+    panels: int
+    rows: int  # filters whose results are kept from one block of the channels to the next
+    packed: Buffer  # the transformed image
+    weights: Buffer  # a tile of transformed filters
+    sums: Buffer
+    results: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Winograd:
+    """A 3x3 convolution in float32 with a stride of 1, computed in squares of 2x2 results.
+
+    `image` is over the sample, the channel, and a `row` and `column` of the padded image, with `MARGIN` more columns
+    on its left. The weight's depth counts through the channels and the taps, in the order in which they lie.
+    """
+
+    MARGIN = 32  # a vector of squares may start before its row
+
+    sample: Axis
+    y: Axis
+    x: Axis
+    channel: Axis
+    row: Axis
+    column: Axis
+    image: Expr
+    weight: Factor
+    channels_last: bool  # of the weight
+    blocking: WinogradBlocking | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.sample, self.weight.rows, self.y, self.x
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.weight.value, self.image
+
+    @property
+    def squares(self) -> Index:
+        return self.sample.extent * ceil_div(self.y.extent, 2) * ceil_div(self.x.extent, 2)
+
+    @property
+    def work(self) -> Index:
+        return 16 * self.squares * self.weight.rows.extent * self.channel.extent
+
+    def rewritten(self, change: Rewrite) -> Winograd:
+        return replace(self, image=change(self.image), weight=self.weight.rewritten(change))
+
+
+Core: TypeAlias = "Product | Attend | Winograd"
 
 
 # Kernels

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lampwork.ir.graph import Graph
+from lampwork.passes.attention import fuse_attention
 from lampwork.passes.common_subexpressions import merge_common_subexpressions
 from lampwork.passes.constants import fold_constants
 from lampwork.passes.dead_code import remove_dead_code
@@ -18,6 +19,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     merge_common_subexpressions,
     drop_proven_checks,
     remove_dead_code,
+    fuse_attention,
 )
 
 

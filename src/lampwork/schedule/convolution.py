@@ -1,4 +1,4 @@
-"""The three ways to write a convolution as loops."""
+"""The four ways to write a convolution as loops."""
 
 from __future__ import annotations
 
@@ -8,14 +8,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lampwork.ir import graph as ir
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Shape
 from lampwork.ir.index import Axis, Index, dense_strides, estimate, flatten, product, unflatten
-from lampwork.ir.loops import Apply, Buffer, Constant, CoreResult, Element, Expr, Factor, Home, Product, Statement
+from lampwork.ir.loops import (
+    Apply,
+    Buffer,
+    Constant,
+    CoreResult,
+    Element,
+    Expr,
+    Factor,
+    Home,
+    Product,
+    Statement,
+    Winograd,
+)
 from lampwork.schedule.groups import Group
 from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 
 _FEWEST_TILED_FILTERS = 3  # in a group; with fewer, a register tile would be mostly empty
 _SMALL_IMAGE = 128  # positions; the last panel of each image would waste too much
+_FEWEST_TRANSFORMED_CHANNELS, _FEWEST_TRANSFORMED_PIXELS = 16, 32  # with fewer, the transforms cost what they save
 _FEWEST_PLANES, _LARGEST_PLANE, _MOST_TAPS = 8, 1 << 16, 81
 
 
@@ -29,6 +43,8 @@ class ConvolutionWriter:
     weight_strides: Shape | None
 
     def group(self) -> Group:
+        if self._suits_winograd():
+            return self._by_winograd()
         if estimate(self._filters) >= _FEWEST_TILED_FILTERS:
             return self._as_product()
         channels, *window = self._depth
@@ -84,6 +100,33 @@ class ConvolutionWriter:
         core = Product(batch, n, moving(depth) or (k,), left, self._pixel(sample, group, position, as_tap(at(depth))))
         statement = Statement(Element(self.result, (sample, channel, *position)), CoreResult(self.node.dtype))
         return Group(moving(core.axes), [statement], core)
+
+    def _suits_winograd(self) -> bool:
+        op, (channels, *window), (samples, filters, *space) = self.op, self._depth, self.node.shape
+        plain = window == [3, 3] and op.groups == 1 and op.stride == op.dilation == (1, 1)
+        if not plain or self.node.dtype is not DType.float32 or not isinstance(channels, int) or channels % 8:
+            return False
+        in_order = self.weight_strides and self.weight_strides[1:] in ((9, 3, 1), (1, 3 * channels, channels))
+        large = min(channels, estimate(filters)) >= _FEWEST_TRANSFORMED_CHANNELS and min(map(estimate, space)) >= 4
+        return bool(in_order) and large and estimate(samples * product(space)) >= _FEWEST_TRANSFORMED_PIXELS
+
+    def _by_winograd(self) -> Group:
+        assert self.weight_strides is not None
+        samples, filters, height, width = self.node.shape
+        sample, m, y, x = Axis("i", samples), Axis("m", filters), Axis("y", height), Axis("x", width)
+        channel, k = Axis("c", self._depth[0]), Axis("k", product(self._depth))
+        row, column = Axis("row", height + 3), Axis("column", width + 3 * Winograd.MARGIN)
+        channels_last = self.weight_strides[1] == 1
+        tap = (
+            (k % channel.extent, *unflatten(k // channel.extent, (3, 3)))
+            if channels_last
+            else unflatten(k, self._depth)
+        )
+        image = self._padded(at([sample])[0], channel, (row, column - Winograd.MARGIN))
+        core = Winograd(sample, y, x, channel, row, column, image, Factor(self.weight((m, *tap)), m, k), channels_last)
+        return Group(
+            moving(core.axes), [Statement(Element(self.result, at(core.axes)), CoreResult(DType.float32))], core
+        )
 
     def _plane_by_plane(self) -> Group:
         """Depthwise: each plane is copied with its padding, after which every tap is a shift of one long row.

@@ -19,6 +19,7 @@ from lampwork.ir.loops import (
     Loops,
     Rewrite,
     Stage,
+    Winograd,
     arithmetic_cost,
     indices_in,
     rewrite,
@@ -162,6 +163,8 @@ def _scratch_of(core: Core | None) -> list[Buffer]:
     buffers: list[Buffer | None] = [core.blocking.packed, core.blocking.sums]
     if isinstance(core, Attend):
         buffers += [core.blocking.scores, core.key.copy, core.value.copy]
+    elif isinstance(core, Winograd):
+        buffers += [core.blocking.weights, core.blocking.results]
     else:
         buffers += [core.left.copy, core.blocking.flipped if isinstance(core.blocking, Blocking) else None]
     return [buffer for buffer in buffers if buffer is not None]

@@ -164,7 +164,8 @@ class _Writer:
             filters = Buffer(weight.shape, weight.dtype, strides=dense_strides(weight.shape))
             self._groups.append(self._assignment(weight, filters))
         read_weight = partial(Element, filters) if filters else partial(self._read, weight)
-        group = ConvolutionWriter(node, op, buffer, read_image, read_weight, filters and filters.strides).group()
+        stored = self._buffers.get(weight.args[0]) if isinstance(weight.op, ir.Cast) and not filters else filters
+        group = ConvolutionWriter(node, op, buffer, read_image, read_weight, stored and stored.strides).group()
         group.origins = self._take_origins()
         return group
 
@@ -180,8 +181,7 @@ class _Writer:
             key=Factor(self._read(key, at([*batch, k, d])), k, d),
             value=Factor(self._read(value, at([*batch, k, e])), e, k),
             bias=self._read(bias[0], at([*batch, q, k])) if bias else None,
-            scale=op.scale,
-            causal=op.causal,
+            op=op,
         )
         return self._tiled(core, Element(buffer, at([*batch, q, e])))
 

@@ -28,6 +28,8 @@ from lampwork.ir.loops import (
     Product,
     Statement,
     Streaming,
+    Winograd,
+    WinogradBlocking,
     elements_in,
     substituting,
     walk,
@@ -42,6 +44,8 @@ _STREAMED_DEPTH = 128
 _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _BAND_ROWS = 48  # whole tiles and whole cache lines
 _KEYS_PER_BLOCK = 256
+_MOST_TRANSFORMED_CHANNELS = 96  # a tile of their weights about fills the first-level cache
+_FEWEST_SKIPPABLE_KEYS = 96
 _MOST_THIN_ROWS = 4
 
 
@@ -141,6 +145,8 @@ def _copy_direction(factor: Factor, depth: int, machine: Machine) -> Axis | None
 
 def block(core: Core, epilogue: Sequence[Statement], machine: Machine) -> Core:
     """Adds block sizes and scratch buffers to a core whose operands have their layouts."""
+    if isinstance(core, Winograd):
+        return _block_winograd(core, machine)
     return _block_product(core, epilogue, machine) if isinstance(core, Product) else _block_attention(core, machine)
 
 
@@ -192,12 +198,32 @@ def _streams(operand: Expr, core: Product, machine: Machine) -> bool:
     return element.buffer.home is Home.INPUT and along_rows and size > machine.l2_bytes
 
 
+def _block_winograd(core: Winograd, machine: Machine) -> Winograd:
+    dtype, height = DType.float32, machine.tile_rows
+    width = machine.panel_width(dtype)
+    # The transformed image stays in the second-level cache. Each block of it transforms the weights again.
+    panel_rows = machine.l2_bytes * 5 // 8 // (16 * width * dtype.size)
+    all_panels = -(-_at_most(core.squares, 1 << 30) // width)
+    deepest = min(_MOST_TRANSFORMED_CHANNELS, panel_rows // min(all_panels, _PANELS_PER_ROW_TILE))
+    channels = _even_block(core.channel.extent, max(deepest, 8), multiple=8)
+    panels = max(1, min(all_panels, panel_rows // channels, 2 * _PANELS_PER_ROW_TILE))
+    rows = height
+    if core.channel.extent != channels:
+        rows *= -(-_at_most(core.weight.rows.extent, _MOST_PARTIAL_SUMS_BYTES // (16 * panels * width)) // height)
+    packed = _scratch((16, panels, channels + 1, width), dtype)
+    weights, sums = _scratch((16, height, channels + 8), dtype), _scratch((16, height, panels * width), dtype)
+    results = _scratch((rows, 2, (2 * panels + 1) * width), dtype)  # a last vector may read past its row
+    return replace(core, blocking=WinogradBlocking(channels, panels, rows, packed, weights, sums, results))
+
+
 def _block_attention(core: Attend, machine: Machine) -> Attend:
     dtype = core.query.dtype
     width, spare_rows = machine.panel_width(dtype), machine.tile_rows
     keys = _even_block(core.key.rows.extent, _KEYS_PER_BLOCK, multiple=machine.tile_rows)
+    is_long = _at_most(core.key.rows.extent, _FEWEST_SKIPPABLE_KEYS) == _FEWEST_SKIPPABLE_KEYS
     blocking = AttentionBlocking(
         keys,
+        skips_hidden=core.bias is not None and is_long and abs(core.op.scale) <= 16,
         packed=_scratch((core.key.depth.extent, width), dtype),
         scores=_scratch((keys + spare_rows, width), dtype),
         sums=_scratch((core.value.rows.extent + spare_rows, width), dtype),

@@ -6,7 +6,7 @@ keys and the values read in place. Keys come in blocks; a running maximum and su
 
 from __future__ import annotations
 
-from lampwork.codegen.cpu import elements, maths, memory
+from lampwork.codegen.cpu import elements, hidden_keys, maths, memory
 from lampwork.codegen.cpu.epilogue import run_epilogue
 from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.factors import rows_of
@@ -24,8 +24,11 @@ _MINUS_INFINITY = float("-inf")
 def emit_attention(frame: Frame, core: Attend) -> None:
     queries = Loops((*core.batch, core.columns), frame.b.target.panel_width(core.query.dtype))
     share = frame.share(frame.size(steps_of(queries)))
-    for point in walk(Point.origin(frame), queries, share, tail=Tail.ALWAYS_MASKED):
-        _Panel(point, core).emit()
+    head = Cell(frame.b.constant(hidden_keys.UNCHECKED))
+    for point in walk(Point.origin(frame), queries, share, tail=Tail.ALWAYS_MASKED, carry=[head]):
+        assert point.vector_number is not None
+        head.value = frame.b.select(point.vector_number.equals(0), hidden_keys.UNCHECKED, head.value)
+        _Panel(point, core).emit(head)
 
 
 class _Panel:
@@ -35,24 +38,38 @@ class _Panel:
         self._core, self._blocking, self._number = core, core.blocking, point.vector_number
         self._vector = elements.register_type(core.query.dtype).times(point.width)
 
-    def emit(self) -> None:
+    def emit(self, head: Cell) -> None:
         point, b, core, blocking = self._point, self._b, self._core, self._blocking
         depth, values = self._size(core.key.depth.extent), self._size(core.value.rows.extent)
         self._pack_queries()
         keys = self._size(core.key.rows.extent)
-        if core.causal:
+        if core.op.causal:
             keys = b.lesser(keys, (self._number + 1) * point.width)
         highest, total = Cell(b.constant(_MINUS_INFINITY, self._vector)), Cell(b.constant(0.0, self._vector))
-        most = blocking.keys if core.key.rows.extent != blocking.keys else None
-        with b.loop(keys if most else 1, step=most or 1, carry=[highest, total]) as first:
-            count, zero = b.lesser(keys - first, blocking.keys), b.constant(0)
-            self._multiply(
-                core.key, (first, count), (zero, depth), blocking.packed, blocking.scores, b.constant(False, BOOL)
-            )
+
+        def visit(first: Value, count: Value) -> None:
+            zero, anew = b.constant(0), b.constant(False, BOOL)
+            self._multiply(core.key, (first, count), (zero, depth), blocking.packed, blocking.scores, anew)
             self._softmax(first, count, highest, total)
             self._multiply(core.value, (zero, values), (first, count), blocking.scores, blocking.sums, first > 0)
 
-        normaliser = b.select(total.value.equals(0.0), 0.0, 1.0 / total.value)
+        if blocking.skips_hidden:
+            done, end = Cell(b.constant(0)), Cell(hidden_keys.keys_to_visit(point, core, keys, head))
+            with b.repeat(keys > 0, carry=[highest, total, done, end]) as again:
+                count = b.lesser(end.value - done.value, blocking.keys)
+                visit(done.value, count)
+                done.value = done.value + count
+                sees_nothing = hidden_keys.any_query(point, highest.value < hidden_keys.SEEN)
+                end.value = b.select(done.value.equals(end.value) & sees_nothing, keys, end.value)
+                again.value = done.value < end.value
+        else:
+            most = blocking.keys if core.key.rows.extent != blocking.keys else None
+            with b.loop(keys if most else 1, step=most or 1, carry=[highest, total]) as first:
+                visit(first, b.lesser(keys - first, blocking.keys))
+
+        normaliser = 1.0 / total.value
+        if core.op.zeroes_hidden_rows:
+            normaliser = b.select(total.value.equals(0.0), 0.0, normaliser)
         with b.loop(values) as row:
             sums = b.load(self._row(blocking.sums, row), self._vector)
             run_epilogue(point.at(core.value.rows, row), sums * normaliser)
@@ -98,12 +115,13 @@ class _Panel:
         point, b, core, scores = self._point, self._b, self._core, self._blocking.scores
         before = highest.value
         with b.loop(count, carry=[highest]) as key:
-            score = b.load(self._row(scores, key), self._vector) * core.scale
-            if core.causal:
+            score = b.load(self._row(scores, key), self._vector) * core.op.scale
+            if core.op.causal:
                 lanes_before_key = b.greater(first + key - self._number * point.width, 0).to(I32)
                 score = b.select(b.constants(range(point.width), I32) < lanes_before_key, _MINUS_INFINITY, score)
             if core.bias is not None:
-                score = score + evaluate(point.at(core.key.rows, first + key), core.bias)
+                bias = b.splat(evaluate(point.at(core.key.rows, first + key), core.bias), point.width)
+                score = b.select(bias.equals(0.0), score, bias) if core.op.bias_masks else score + bias
             b.store(self._row(scores, key), score)
             highest.value = b.greater(score, highest.value)  # a NaN is passed over here, and spoils the total below
 

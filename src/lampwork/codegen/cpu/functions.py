@@ -12,7 +12,8 @@ from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.thin_product import emit_thin_product
 from lampwork.codegen.cpu.tile import Tile, emit_tile
 from lampwork.codegen.cpu.transpose import TRANSPOSE, emit_transpose
-from lampwork.ir.loops import Attend, Blocking, Kernel, Product, Streaming
+from lampwork.codegen.cpu.winograd import emit_winograd
+from lampwork.ir.loops import Attend, Blocking, Kernel, Product, Streaming, Winograd
 
 _SUPPORT = {**LAUNCHER_FUNCTIONS, TRANSPOSE: emit_transpose}
 
@@ -26,6 +27,8 @@ def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
             emit_thin_product(frame, kernel.core, streaming)
         case Attend():
             emit_attention(frame, kernel.core)
+        case Winograd():
+            emit_winograd(frame, kernel.core)
         case _:
             emit_loops(frame)
     return frame.b

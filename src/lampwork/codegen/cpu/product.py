@@ -11,9 +11,7 @@ for each block of columns, and range of rows, that is this thread's:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack
 
 from lampwork.codegen.cpu import elements, memory
 from lampwork.codegen.cpu.epilogue import finish_flipped, finish_rows
@@ -21,26 +19,22 @@ from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.factors import Rows, rows_of
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
+from lampwork.codegen.cpu.tasks import Task, column_tasks, tasks
 from lampwork.codegen.cpu.tile import UNROLL
 from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import I8, Cell, Value
 from lampwork.codegen.cpu.walks import Range, Tail, walk
-from lampwork.ir.index import Axis, estimate, never_negative, product
+from lampwork.ir.index import Axis, ceil_div, estimate, never_negative
 from lampwork.ir.loops import Blocking, Element, Guard, Loops, Product, elements_in
 from lampwork.ir.loops import walk as parts_of
 from lampwork.schedule.accesses import lane_stride, transposing_stride
 from lampwork.schedule.machine import CACHE_LINE
 
+_FEWEST_DIVIDED_PANELS = 16
+
 
 def emit_product(frame: Frame, core: Product, blocking: Blocking) -> None:
     _Product(frame, core, blocking).emit()
-
-
-@dataclass(frozen=True, slots=True)
-class _Task:
-    point: Point  # at one member of the batch
-    panels: Range
-    tiles: Range
 
 
 class _Product:
@@ -71,35 +65,17 @@ class _Product:
                 with b.when(end_step >= steps):
                     self._finish(task, (first_row, count), self._sums(kept))
 
-    @contextmanager
-    def _tasks(self) -> Iterator[_Task]:
-        """Numbers every pair of a panel and a row tile, block by block, and gives each thread an equal run of them.
-
-        So threads split the columns when there are enough blocks, and the rows of a block when there are not.
-        """
-        b, size, core = self._b, self._frame.size, self._core
-        panels = b.ceil_div(size(core.columns.extent), self._width)
-        tiles = b.ceil_div(size(core.left.rows.extent), self._tile_rows)
-        first, end = self._frame.share(size(product([axis.extent for axis in core.batch])) * panels * tiles)
-        with b.when(first < end):
-            blocks = b.ceil_div(panels, self._blocking.panels)
-            if self._blocking.streams_right:
-                # Two threads in one block would each fetch and pack all of it.
-                blocks = b.lesser(b.ceil_div(blocks, self._frame.threads) * self._frame.threads, panels)
-
-            def block_of(pair: Value) -> Value:
-                return pair // tiles // panels * blocks + ((pair // tiles % panels + 1) * blocks - 1) // panels
-
-            with b.loop(block_of(end - 1) + 1, start=block_of(first)) as block:
-                member, first_panel = block // blocks, block % blocks * panels // blocks
-                count = (block % blocks + 1) * panels // blocks - first_panel
-                before = (member * panels + first_panel) * tiles
-                first_tile = b.ceil_div(b.greater(first - before, 0), count)
-                end_tile = b.lesser(b.ceil_div(end - before, count), tiles)
-                point = Point.origin(self._frame).at_ordinal(core.batch, member)
-                most = 1 << 40 if self._in_one_block else self._blocking.rows // self._tile_rows
-                with b.loop(end_tile, start=first_tile, step=most) as start:
-                    yield _Task(point, (first_panel, first_panel + count), (start, b.lesser(start + most, end_tile)))
+    def _tasks(self) -> AbstractContextManager[Task]:
+        core, blocking = self._core, self._blocking
+        is_wide = estimate(core.columns.extent) >= _FEWEST_DIVIDED_PANELS * self._width
+        return (column_tasks if blocking.streams_right and is_wide else tasks)(
+            self._frame,
+            core.batch,
+            core.left.rows.extent,
+            ceil_div(core.columns.extent, self._width),
+            most_panels=blocking.panels,
+            most_rows=None if self._in_one_block else blocking.rows,
+        )
 
     def _panel(self, number: Value, step: int | Value = 0) -> Value:
         packed = self._blocking.packed
@@ -113,7 +89,7 @@ class _Product:
     def _sums_stride(self) -> int:
         return self._blocking.panels * self._width
 
-    def _pack(self, task: _Task, steps: Range) -> None:
+    def _pack(self, task: Task, steps: Range) -> None:
         b, core, taps = self._b, self._core, self._frame.size(self._taps.volume)
 
         if (stride := transposing_stride(core.right, core.columns, core.depth[0])) is not None and not self._taps.axes:
@@ -138,7 +114,7 @@ class _Product:
                 for panel in walk(at_step, self._columns, task.panels):
                     self._pack_vector(panel, task, step - steps[0], tap)
 
-    def _pack_taps(self, panel: Point, task: _Task, steps: Range) -> None:
+    def _pack_taps(self, panel: Point, task: Task, steps: Range) -> None:
         """The longest axis, a convolution's channels, goes innermost, so that its steps share masks and offsets."""
         b, size, depth = self._b, self._frame.size, self._core.depth
         ranges = {axis: steps if axis == depth[0] else (b.constant(0), size(axis.extent)) for axis in depth}
@@ -152,7 +128,7 @@ class _Product:
                 tap = tap * size(axis.extent) + places[axis]
             self._pack_vector(panel, task, places[depth[0]] - steps[0], tap)
 
-    def _pack_vector(self, point: Point, task: _Task, step: Value, tap: Value) -> None:
+    def _pack_vector(self, point: Point, task: Task, step: Value, tap: Value) -> None:
         assert point.vector_number is not None
         b, taps = self._b, self._frame.size(self._taps.volume)
         destination = b.offset(
@@ -160,7 +136,7 @@ class _Product:
         )
         b.store(destination, b.splat(evaluate(point, self._core.right), self._width))
 
-    def _multiply(self, task: _Task, left: Rows, sums: Value, resume: Value, fetched: Cell, end_step: Value) -> None:
+    def _multiply(self, task: Task, left: Rows, sums: Value, resume: Value, fetched: Cell, end_step: Value) -> None:
         b, (first, end) = self._b, task.panels
         with b.loop(end - first, carry=[fetched]) as number:
             ahead = None
@@ -182,13 +158,13 @@ class _Product:
                 ahead=ahead,
             )
 
-    def _finish(self, task: _Task, rows: tuple[Value, Value], sums: Value) -> None:
+    def _finish(self, task: Task, rows: tuple[Value, Value], sums: Value) -> None:
         if (flipped := self._blocking.flipped) is None:
             finish_rows(task.point, self._core, rows, task.panels, sums, self._sums_stride)
         else:
             finish_flipped(task.point, self._core, rows, task.panels, sums, self._sums_stride, flipped)
 
-    def _prefetch_right(self, task: _Task, fetched: Cell, end_step: Value) -> None:
+    def _prefetch_right(self, task: Task, fetched: Cell, end_step: Value) -> None:
         """Asks for a few more rows of the block that will be packed next."""
         b, core, size = self._b, self._core, self._frame.size
         [element] = elements_in(core.right)

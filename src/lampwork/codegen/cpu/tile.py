@@ -7,7 +7,6 @@ It is a function of its own, shared by all kernels, so that its long unrolled bo
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 from lampwork.codegen.cpu import elements
@@ -16,7 +15,7 @@ from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.values import BOOL, I8, I64, POINTER, Cell, Value
 from lampwork.ir.dtypes import DType
 
-UNROLL = int(os.environ.get("UNROLL", 4))
+UNROLL = 4
 TILE_PREFIX = "lampwork_tile_"
 
 # Strides are in bytes. Rows past `row_count` repeat the last one, so the sums have room for a whole tile.
