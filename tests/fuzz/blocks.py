@@ -85,14 +85,43 @@ def self_attention(d):
     d.emit(f"{x} + {linear(d, merged, fixed_size(d, x, -1))}")
 
 
-def convolution(d, x, filters, window, stride=1):
+@rule(2)
+def thin_product(d):
+    """A decoder's step: a few rows, against weights that may be stored in a narrower type."""
+    width, features = d.one_of(17, 64, 100, 520), d.one_of(7, 48, 130, 770)
+    x = d.new_input([d.size(4), d.fixed(width)], d.main_float, finite=True)
+    if d.chance(0.3):
+        stored = d.new_input([d.fixed(features), d.fixed(width)], d.one_of("float16", "bfloat16", "int8"), finite=True)
+        activated(d, d.emit(f"F.linear({x}, {stored}.to({x}.dtype))", ROUNDING))
+    else:
+        activated(d, linear(d, normalised(d, x), features))
+
+
+@rule(2)
+def optimiser_step(d):
+    gradient = d.pick("f", range(1, 5))
+    parameter, moment = (d.new_input(d.shape(gradient), d.dtype(gradient), finite=True) for _ in range(2))
+    d.emit(f"{moment}.lerp_({gradient}, 0.1)", ROUNDING, writes=True)
+    scale = d.emit(f"{gradient}.abs() + 0.5")
+    d.emit(f"{parameter}.addcdiv_({moment}, {scale}, value=-0.1)", ROUNDING, writes=True)
+
+
+def convolution(d, x, filters, window, stride=1, depthwise=False):
     channels = fixed_size(d, x, 1)
-    groups = channels if channels == filters and d.chance(0.3) else 1
+    groups = channels if channels == filters and (depthwise or d.chance(0.3)) else 1
     kernel = weight(d, x, filters, channels // groups, window, window)
     y = d.emit(f"F.conv2d({x}, {kernel}, None, {stride}, {window // 2}, groups={groups})", ROUNDING)
     mean, variance, scale, shift = (weight(d, x, filters) for _ in range(4))
     statistics = f"{mean}.contiguous(), {variance}.abs().contiguous() + 0.5"
     return d.emit(f"F.batch_norm({y}, {statistics}, {scale}, {shift})", ROUNDING) if d.chance(0.6) else y
+
+
+@rule(2)
+def separable_block(d):
+    channels, side = d.one_of((3, 65), (16, 33), (40, 17), (130, 9))
+    x = d.new_input([d.size(2), d.fixed(channels), d.size(side), d.size(side)], d.main_float, finite=True)
+    y = activated(d, convolution(d, x, channels, d.one_of(3, 3, 5, 7), d.one_of(1, 1, 2), depthwise=True))
+    convolution(d, y, d.one_of(5, 16, 32), 1)
 
 
 @rule(4)

@@ -9,38 +9,7 @@ from fuzz.program import NAMESPACE, Freedom, Input, Statement, make_input
 FLOATS = ["float32"] * 9 + ["float64", "float16", "bfloat16"]
 INTEGERS = ["int64"] * 3 + ["int32", "int16", "int8", "uint8"]
 # On both sides of every vector width and tile size.
-SIZES = [
-    1,
-    1,
-    2,
-    2,
-    3,
-    3,
-    4,
-    5,
-    6,
-    7,
-    8,
-    9,
-    12,
-    13,
-    15,
-    16,
-    17,
-    24,
-    31,
-    32,
-    33,
-    47,
-    49,
-    64,
-    65,
-    97,
-    130,
-    257,
-    400,
-    1030,
-]
+SIZES = [1, 1, 2, 2, 3, 3, *range(4, 10), 12, 13, 15, 16, 17, 24, 31, 32, 33, 47, 49, 64, 65, 97, 130, 257, 400, 1030]
 MOST_ELEMENTS = 150_000
 
 

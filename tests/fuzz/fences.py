@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from lampwork.codegen.cpu.launcher import ARENA_HEADER_BYTES, SCRATCH_START
+from lampwork.codegen.cpu.protocol import ARENA_HEADER_BYTES, SCRATCH_START
 from lampwork.program import tensors
 from lampwork.runtime import native
 

@@ -227,6 +227,25 @@ def written(d):
     d.emit(f"{x}.{method}", freedom, writes=True)
 
 
+@rule(3)
+def written_at_positions(d):
+    """As a decoder's cache is, or an embedding's gradient."""
+    x = d.pick(ranks=range(1, 5))
+    if any(may_overlap_itself(scope[x]) for scope in d.scopes):
+        raise Unsuitable
+    dim, shape = d.dim(x), d.shape(x)
+    adds = d.chance(0.4)
+    shape[dim] = d.size(40) if adds else d.fixed(1)  # repeated positions have one right answer only in a sum
+    positions, updates = positions_in(d, x, dim, [shape[dim]]), f"{d.shaped(shape, d.dtype(x))}.clone()"
+    if adds:
+        d.emit(f"{x}.index_add_({dim}, {positions}.clone(), {updates})", ROUNDING, writes=True)
+    else:
+        method = d.one_of(
+            f"index_copy_({dim}, {positions}.clone(), {updates})", f"index_fill_({dim}, {positions}.clone(), 2)"
+        )
+        d.emit(f"{x}.{method}", writes=True)
+
+
 # Reductions
 
 
