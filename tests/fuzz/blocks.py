@@ -74,12 +74,18 @@ def self_attention(d):
     if d.chance(0.25):
         shape = [*d.shape(key)[:2], d.size(70), d.fixed(depth)]
         key, value = (d.emit(f"torch.cat([{d.new_input(shape, d.dtype(x), True)}, {new}], 2)") for new in (key, value))
-    if d.chance(0.7):
-        visible = d.new_input([d.shape(x)[0], d.fixed(1), d.fixed(1), d.shape(key)[2]], "bool")
-        options = d.one_of("", ", is_causal=True", f", {visible}")
+    visible = d.new_input([d.shape(x)[0], d.fixed(1), d.fixed(1), d.shape(key)[2]], "bool")
+    if d.chance(0.5):  # padding, which hides each sequence's last keys
+        visible = d.emit(f"torch.arange({key}.shape[2]) < {visible}.sum(-1, keepdim=True)")
+    lowest = d.one_of("-inf", f"torch.finfo({x}.dtype).min")
+    bias = f"torch.zeros_like({visible}, dtype={x}.dtype).masked_fill(~{visible}, {lowest})"
+    if d.chance(0.6):
+        options = d.one_of("", ", is_causal=True", f", {visible}", f", {bias}")
         mixed = d.emit(f"F.scaled_dot_product_attention({query}, {key}, {value}{options})", Freedom.NON_FINITE)
     else:
         scores = d.emit(f"{query} @ {key}.transpose(-1, -2) * {depth**-0.5}", ROUNDING)
+        if d.chance(0.6):
+            scores = d.emit(d.one_of(f"{scores} + {bias}", f"{scores}.masked_fill(~{visible}, {lowest})"))
         mixed = d.emit(f"{d.emit(f'{scores}.softmax(-1)', ROUNDING)} @ {value}", Freedom.NON_FINITE)
     merged = d.emit(f"{mixed}.transpose(1, 2).flatten(2)")
     d.emit(f"{x} + {linear(d, merged, fixed_size(d, x, -1))}")
@@ -114,6 +120,17 @@ def convolution(d, x, filters, window, stride=1, depthwise=False):
     mean, variance, scale, shift = (weight(d, x, filters) for _ in range(4))
     statistics = f"{mean}.contiguous(), {variance}.abs().contiguous() + 0.5"
     return d.emit(f"F.batch_norm({y}, {statistics}, {scale}, {shift})", ROUNDING) if d.chance(0.6) else y
+
+
+@rule(3)
+def wide_convolution(d):
+    """With enough channels and filters for Winograd's method."""
+    channels, filters = d.one_of(16, 24, 64, 136), d.one_of(16, 19, 32, 70)
+    x = d.new_input([d.size(3), d.fixed(channels), d.size(33), d.size(33)], "float32")
+    kernel, bias = weight(d, x, filters, channels, 3, 3), d.one_of("None", weight(d, x, filters))
+    y = d.emit(f"F.conv2d({x}, {kernel}, {bias}, padding={d.one_of(1, 1, 0, 2, (0, 3))})", ROUNDING)
+    if d.chance(0.6):
+        activated(d, y)
 
 
 @rule(2)

@@ -13,6 +13,7 @@ ROUNDINGS = 4
 # Beyond that, our error against float64 may be this many times eager's, plus ROUNDINGS at the size of the largest
 # result and, in float32, at size one. Results that cancel have no accuracy at their own size, in eager either.
 ERROR_RATIO = 4
+NEARBY_TRIES = 4
 # Float64 has no referee. This is as far as a thousand roundings could take it, at the size of the largest result.
 FLOAT64_TOLERANCE = 1e-12
 
@@ -66,7 +67,10 @@ def assert_agrees(compiled, eager, tensors, *, values=True, signed_zeros=False, 
             wrong &= mine.isfinite() | right.isfinite()
         if wrong.any() and right.is_floating_point():
             exact = exact or _in_float64(referee or eager, tensors)
-            wrong &= ~_excused(mine, right, exact[position] if len(exact) == len(theirs) else None)
+            truth = exact[position] if len(exact) == len(theirs) else None
+            wrong &= ~_excused(mine, right, truth)
+            if wrong.any():
+                wrong &= ~_excused(mine, right, truth, _error_nearby(eager, referee or eager, tensors, position))
         if wrong.any():
             raise Disagreement(
                 f"{name} differs at {int(wrong.sum())} of {wrong.numel()} places, first {wrong.nonzero()[0].tolist()}: "
@@ -136,11 +140,29 @@ def _largest(tensor):
     return tensor.abs().nan_to_num(0, 0, 0).max()
 
 
-def _excused(mine, right, exact):
+def _error_nearby(eager, referee, tensors, position):
+    """Eager's largest error a rounding or so from these inputs. On a few elements, one try may just be lucky."""
+    largest, generator = 0.0, torch.Generator().manual_seed(0)
+    for _ in range(NEARBY_TRIES):
+        nearby = copies_of(tensors)
+        for tensor in nearby:
+            if _is_strided(tensor) and tensor.is_floating_point() and 0 not in tensor.stride():
+                tensor.mul_(
+                    1 + torch.finfo(tensor.dtype).eps * torch.randint(-2, 3, tensor.shape, generator=generator).double()
+                )
+        rough, exact = _leaves(outcome_of(eager, nearby)), _in_float64(referee, nearby)
+        if position < len(rough) == len(exact) and rough[position].shape == exact[position].shape:
+            largest = max(largest, float(_largest(_plain(rough[position]).double() - _plain(exact[position]).double())))
+    return largest
+
+
+def _excused(mine, right, exact, error_nearby=0.0):
     dtype, mine, right = right.dtype, mine.double(), right.double()
     if dtype is torch.float64:
         return (mine - right).abs() <= FLOAT64_TOLERANCE * _largest(right).clamp(min=1)
     exact = _plain(exact).double() if isinstance(exact, torch.Tensor) and exact.shape == right.shape else right
-    allowed = ERROR_RATIO * _largest(right - exact) + ROUNDINGS * torch.finfo(dtype).eps * _largest(exact)
+    allowed = ERROR_RATIO * _largest(right - exact).clamp(min=error_nearby) + ROUNDINGS * torch.finfo(
+        dtype
+    ).eps * _largest(exact)
     allowed += ROUNDINGS * torch.finfo(torch.float32).eps
     return ((mine - exact).abs() <= allowed) & right.isfinite()

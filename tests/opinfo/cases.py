@@ -64,7 +64,7 @@ def cases_of(name, dtype, seed=0):
         element_type = torch.float32 if dtype == GRADIENTS else getattr(torch, dtype)
         samples = list(zip(*[_seeded(seed + again, make, info, element_type) for again in (0, 1)]))
     numbers = random.Random(f"{name} {dtype} {seed}").sample(range(len(samples)), len(samples))
-    rounds = [[False]] if dtype == ERRORS else [[False, True], [True, False]]
+    rounds = [[False], [False]] if dtype == ERRORS else [[False, True], [True, False]]
     return [
         functools.partial(_case, f"sample {number}{', strided' * strided}", *samples[number], strided)
         for ways in rounds

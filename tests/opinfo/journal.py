@@ -1,6 +1,7 @@
 """The record of a sweep: one line of JSON for each operator or module in each type."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 
 NO_PROGRAM = "(no program)"  # in place of an operator's name: the call was not captured as one graph
@@ -10,8 +11,8 @@ NO_PROGRAM = "(no program)"  # in place of an operator's name: the call was not 
 class Verdict:
     name: str
     dtype: str
-    cases: int = 0  # that the database has, a sample's strided form being one more
-    tried: int = 0  # the first so many of them
+    available: int = 0  # the samples that the database has
+    tried: int = 0  # the first so many of them; after the last, they begin again in their other layout
     samples: int = 0  # those tried on which eager succeeds, or that are error inputs
     native: int = 0  # samples on which a program of ours ran, with nothing left to PyTorch
     left: list = field(default_factory=list)  # what PyTorch ran for the others
@@ -21,8 +22,8 @@ class Verdict:
     def is_native(self):
         return 0 < self.samples == self.native and not self.failures
 
-    def reaches(self, limit):
-        return self.tried >= min(self.cases, limit or self.cases)
+    def goal(self, limit, layouts):
+        return min(self.available * layouts, limit or math.inf)
 
 
 def read_journal(path):

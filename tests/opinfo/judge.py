@@ -18,8 +18,8 @@ SPECIAL_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -0.0]
 SPECIAL_INTEGERS = [0, -1, 1, 100, -100]
 
 
-def judge(verdict, *, limit=None, seed=0, evaluator=False, dynamic=False):
-    """Takes a verdict further, to the first `limit` cases or to all.
+def judge(verdict, *, limit=None, layouts=1, seed=0, evaluator=False, dynamic=False):
+    """Takes a verdict further, to the first `limit` samples or to all.
 
     With `evaluator`, the IR is run by NumPy and not compiled, which tells a rule's fault from a kernel's.
     """
@@ -27,8 +27,8 @@ def judge(verdict, *, limit=None, seed=0, evaluator=False, dynamic=False):
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         makers = cases_of(name, dtype, seed)
-        verdict.cases = len(makers)
-        for case in (make() for make in makers[verdict.tried : limit]):
+        verdict.available = len(makers) // 2
+        for case in (make() for make in makers[verdict.tried : verdict.goal(limit, layouts)]):
             verdict.tried += 1
             case.signed_zeros = dtype != GRADIENTS and gaps.keeps_signed_zeros(name)
             try:

@@ -29,6 +29,7 @@ from opinfo.journal import Verdict, read_journal, record
 from opinfo.judge import judge
 
 SECONDS_FOR_A_SAMPLE = 60
+FOR_THE_JUDGE = ("limit", "layouts", "seed", "evaluator", "dynamic")
 
 
 def parse_arguments(arguments):
@@ -36,7 +37,10 @@ def parse_arguments(arguments):
     parser.add_argument("--journal", type=Path, default=Path("build/opinfo.jsonl"))
     parser.add_argument("--only", default="", help="a regular expression for the names to run")
     parser.add_argument("--dtypes", nargs="+", choices=[*cases.DTYPES, cases.ERRORS, cases.GRADIENTS])
-    parser.add_argument("--samples", type=int, help="how many of each operator's samples to run (default: all)")
+    parser.add_argument(
+        "--samples", dest="limit", type=int, help="how many of each operator's samples to run (default: all)"
+    )
+    parser.add_argument("--layouts", type=int, choices=[1, 2], default=1, help="2 runs each sample strided and not")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shard", default="1/1", help="K/N runs every Nth unit, starting from the Kth")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start nothing new after this long")
@@ -51,11 +55,9 @@ def work(verdicts, options, deadline):
     for verdict in verdicts:
         if time.monotonic() > deadline:
             break
-        signal.alarm(SECONDS_FOR_A_SAMPLE * min(options.samples or 60, 60))
+        signal.alarm(SECONDS_FOR_A_SAMPLE * min(options.limit or 60, 60))
         try:
-            judge(
-                verdict, limit=options.samples, seed=options.seed, evaluator=options.evaluator, dynamic=options.dynamic
-            )
+            judge(verdict, **{name: getattr(options, name) for name in FOR_THE_JUDGE})
         except Exception:
             verdict = Verdict(verdict.name, verdict.dtype, failures=[traceback.format_exc(limit=-3)])
         record(options.journal, verdict)
@@ -66,7 +68,8 @@ def sweep(units, options):
 
     def remaining():
         done = read_journal(options.journal)
-        return [done.get(u) or Verdict(*u) for u in units if u not in done or not done[u].reaches(options.samples)]
+        finished = {unit for unit, v in done.items() if v.tried >= v.goal(options.limit, options.layouts)}
+        return [done.get(unit) or Verdict(*unit) for unit in units if unit not in finished]
 
     while time.monotonic() < deadline and (todo := remaining()):
         print(f"{len(todo)} of {len(units)} to go", flush=True)
