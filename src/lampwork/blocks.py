@@ -5,24 +5,23 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.target import Target
 from lampwork.ir.graph import Graph
-from lampwork.ir.kernel_printer import format_kernel
-from lampwork.ir.printer import format_graph
 from lampwork.ir.signature import signature
-from lampwork.ir.verifier import verify
-from lampwork.passes import optimise
 from lampwork.runtime.cache import DiskCache
 from lampwork.runtime.code_store import digest, load_kernels
 from lampwork.runtime.native import NativeProgram
 from lampwork.runtime.plan import Plan
-from lampwork.runtime.planning import make_plan
-from lampwork.schedule.groups import Gate
-from lampwork.schedule.kernels import Launch
-from lampwork.schedule.scheduler import schedule
+from lampwork.schedule.machine import Machine
 from lampwork.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from lampwork.codegen.cpu.builder import Builder
+    from lampwork.ir.loops import Kernel
+    from lampwork.schedule.groups import Gate
+    from lampwork.schedule.kernels import Launch
 
 _graph_log, _kernel_log = logging.getLogger("lampwork.graph"), logging.getLogger("lampwork.kernels")
 
@@ -38,20 +37,29 @@ class Scheduled:
     plan: Plan
 
     def emit(self, name: str) -> Builder:
-        from lampwork.codegen.cpu.functions import emit_kernel  # a start from the cache does without this import
+        from lampwork.codegen.cpu.functions import emit_kernel
 
         return emit_kernel(self.launches[name].kernel, name, self.target)
 
 
-def schedule_block(graph: Graph, target: Target, watch: Stopwatch | None = None) -> Scheduled:
+def schedule_block(
+    graph: Graph, target: Target, watch: Stopwatch | None = None, *, blocked_for: Machine | None = None
+) -> Scheduled:
+    # A start from the cache does without these imports.
+    from lampwork.ir.verifier import verify
+    from lampwork.passes import optimise
+    from lampwork.runtime.planning import make_plan
+    from lampwork.schedule.kernels import Launch
+    from lampwork.schedule.scheduler import schedule
+
     watch = watch or Stopwatch()
     with watch("passes"):
         graph = optimise(graph)
         verify(graph)
     with watch("schedule"):
-        steps = schedule(graph, target)  # fusion, layouts, loop orders and tiles
+        steps = schedule(graph, target, blocked_for)  # fusion, layouts, loop orders and tiles
         # A kernel is named for what it does, so equal ones compile once.
-        names = [_name(step, target) if isinstance(step, Launch) else None for step in steps]
+        names = [_name(step.kernel, target) if isinstance(step, Launch) else None for step in steps]
         plan = make_plan(steps, names)  # the arena and the barriers
     launches = {name: step for name, step in zip(names, steps) if name and isinstance(step, Launch)}
     return Scheduled(target, graph, steps, launches, plan)
@@ -75,8 +83,10 @@ def compile_block(graph: Graph, target: Target, watch: Stopwatch | None = None) 
     return NativeProgram(scheduled.plan, functions)
 
 
-def _name(launch: Launch, target: Target) -> str:
-    return "lampwork_kernel_" + digest(format_kernel(launch.kernel), target)
+def _name(kernel: Kernel, target: Target) -> str:
+    from lampwork.ir.kernel_printer import format_kernel
+
+    return "lampwork_kernel_" + digest(format_kernel(kernel), target)
 
 
 def _from_cache(key: str, target: Target) -> NativeProgram | None:
@@ -88,6 +98,9 @@ def _from_cache(key: str, target: Target) -> NativeProgram | None:
 
 
 def _log(scheduled: Scheduled) -> None:
+    from lampwork.ir.kernel_printer import format_kernel
+    from lampwork.ir.printer import format_graph
+
     _graph_log.info("Lowered to\n%s", format_graph(scheduled.graph))
     for name, launch in scheduled.launches.items():
         lines = ", ".join(dict.fromkeys(map(str, launch.origins))) or "unknown lines"

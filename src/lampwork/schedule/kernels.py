@@ -48,7 +48,11 @@ class Launch:
 
 
 def finish(
-    group: Group, shared: Container[Buffer], wishes: Mapping[Buffer, Sequence[Wish]], machine: Machine
+    group: Group,
+    shared: Container[Buffer],
+    wishes: Mapping[Buffer, Sequence[Wish]],
+    machine: Machine,
+    blocked_for: Machine,
 ) -> Launch:
     """`shared` holds the buffers that something outside the group touches. Those that it reads have layouts."""
     tiling.orient(group, machine)
@@ -56,7 +60,7 @@ def finish(
     group = replace(group, statements=[statement for stage in stages for statement in stage.statements])
     outer, stages = _order_and_lay_out(group, stages, wishes)
 
-    core = group.core and tiling.block(group.core, group.statements, machine)
+    core = group.core and tiling.block(group.core, group.statements, blocked_for)
     own = _OwnBuffers()
     core = core and core.rewritten(own.flatten)
     stages = [Stage(stage.loops, tuple([s.rewritten(own.flatten) for s in stage.statements])) for stage in stages]

@@ -16,7 +16,8 @@ from lampwork.schedule.machine import Machine
 from lampwork.schedule.statements import write_statements
 
 
-def schedule(graph: Graph, machine: Machine) -> list[Launch | Gate]:
+def schedule(graph: Graph, machine: Machine, blocked_for: Machine | None = None) -> list[Launch | Gate]:
+    """`blocked_for` has other cache sizes, which then decide the block sizes and nothing else."""
     work = write_statements(graph)
     dependencies = fuse(work.groups)
     copies = write_in_place(work, dependencies)
@@ -29,7 +30,7 @@ def schedule(graph: Graph, machine: Machine) -> list[Launch | Gate]:
     steps: list[Launch | Gate] = []
     gates, computed = deque(work.gates), set[Buffer]()
     for group in groups:
-        steps.append(finish(group, shared, wishes, machine))
+        steps.append(finish(group, shared, wishes, machine, blocked_for or machine))
         computed.update(group.written())
         # Each gate comes as early as it can, so that a wrong guess about a branch costs little.
         while gates and gates[0].holds in computed:

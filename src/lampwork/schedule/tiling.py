@@ -40,11 +40,9 @@ from lampwork.schedule.machine import CACHE_LINE, Machine
 
 _PANELS_PER_ROW_TILE = 4  # enough work on a tile of the left operand to hide fetching the next one
 _MOST_PANELS = 16
-_STREAMED_DEPTH = 128
+_FEW_ROWS = 256
 _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _BAND_ROWS = 48  # whole tiles and whole cache lines
-_KEYS_PER_BLOCK = 256
-_MOST_TRANSFORMED_CHANNELS = 96  # a tile of their weights about fills the first-level cache
 _FEWEST_SKIPPABLE_KEYS = 96
 _MOST_THIN_ROWS = 4
 
@@ -169,8 +167,8 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
     deepest = budget // (min(all_panels, _MOST_PANELS if copies else _PANELS_PER_ROW_TILE) * panel_row_bytes)
     if streams := _streams(core.right, core, machine):
         # Long runs of each row, and room for the block being prefetched. With many rows, fetching matters less.
-        few_rows = estimate(core.left.rows.extent) <= 2 * _STREAMED_DEPTH
-        budget, deepest = machine.l2_bytes // 2, _STREAMED_DEPTH * (1 if few_rows else 2)
+        few_rows = estimate(core.left.rows.extent) <= _FEW_ROWS
+        budget, deepest = machine.l2_bytes // 2, machine.l1_bytes // (4 if few_rows else 2) // CACHE_LINE
     depth = _even_block(steps, max(1, deepest // estimate(taps)), multiple=16 if taps == 1 else 1)
     panels = max(1, min(all_panels, _MOST_PANELS, budget // (depth * estimate(taps) * panel_row_bytes)))
 
@@ -204,7 +202,8 @@ def _block_winograd(core: Winograd, machine: Machine) -> Winograd:
     # The transformed image stays in the second-level cache. Each block of it transforms the weights again.
     panel_rows = machine.l2_bytes * 5 // 8 // (16 * width * dtype.size)
     all_panels = -(-_at_most(core.squares, 1 << 30) // width)
-    deepest = min(_MOST_TRANSFORMED_CHANNELS, panel_rows // min(all_panels, _PANELS_PER_ROW_TILE))
+    in_first_level = machine.l1_bytes // (16 * height * dtype.size)  # a tile of transformed weights
+    deepest = min(in_first_level, panel_rows // min(all_panels, _PANELS_PER_ROW_TILE))
     channels = _even_block(core.channel.extent, max(deepest, 8), multiple=8)
     panels = max(1, min(all_panels, panel_rows // channels, 2 * _PANELS_PER_ROW_TILE))
     rows = height
@@ -219,7 +218,7 @@ def _block_winograd(core: Winograd, machine: Machine) -> Winograd:
 def _block_attention(core: Attend, machine: Machine) -> Attend:
     dtype = core.query.dtype
     width, spare_rows = machine.panel_width(dtype), machine.tile_rows
-    keys = _even_block(core.key.rows.extent, _KEYS_PER_BLOCK, multiple=machine.tile_rows)
+    keys = _even_block(core.key.rows.extent, machine.l1_bytes // 2 // CACHE_LINE, multiple=machine.tile_rows)
     is_long = _at_most(core.key.rows.extent, _FEWEST_SKIPPABLE_KEYS) == _FEWEST_SKIPPABLE_KEYS
     blocking = AttentionBlocking(
         keys,
