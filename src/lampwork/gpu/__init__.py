@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -43,5 +44,8 @@ def compile_blocks(blocks: Sequence[Block], settings: Settings, watch: Stopwatch
     return compile_graphs([(block.graph, block.device) for block in blocks], watch)
 
 
-def finish(program: Program, settings: Settings) -> Program:
-    return program
+def finish(program: Program, settings: Settings, *, check_inputs: bool = True) -> Program:
+    """Wraps the program's function in what a GPU calls for: late checks, CUDA graphs, and the test against eager."""
+    from lampwork.gpu.calls import wrapped
+
+    return dataclasses.replace(program, run=wrapped(program, settings, check_inputs))

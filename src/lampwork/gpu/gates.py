@@ -1,74 +1,71 @@
-"""Reads the results of checks, which means waiting for the GPU. Where it is safe, that is put off to the call's end."""
+"""Reads the results of checks, which means waiting for the GPU. Where it is safe, that is put off."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lampwork.errors import CheckFailed
 
 
-class Flag:
+class Flag(NamedTuple):
     """The result of a check, which the GPU may not have computed yet."""
 
-    def __init__(self, holds: torch.Tensor, label: int | None) -> None:
-        self.holds, self.label = holds, label
-        self._copy: torch.Tensor = holds
-        self._arrival: Any = None
+    holds: torch.Tensor
+    label: int | None
+    arrival: Any = None  # a CUDA event
 
-    def send(self) -> Flag:
-        """Queues a copy to the host, so that reading it will wait for no kernel that is launched later."""
-        if self.holds.is_cuda:
-            self._copy = torch.empty((), dtype=torch.bool, device="cpu", pin_memory=True)
-            self._copy.copy_(self.holds, non_blocking=True)
-            self._arrival = torch.cuda.current_stream(self.holds.device).record_event()
-        return self
+    def sent(self) -> Flag:
+        """On its way to the host, so that reading it will wait for no kernel that is launched later."""
+        if not self.holds.is_cuda:
+            return self
+        copy = torch.empty((), dtype=torch.bool, device="cpu", pin_memory=True).copy_(self.holds, non_blocking=True)
+        return Flag(copy, self.label, torch.cuda.current_stream(self.holds.device).record_event())
 
-    def check(self) -> None:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        if not self._copy.item():
-            raise CheckFailed(self.label)
+
+def check_all(flags: Sequence[Flag]) -> None:
+    for flag in flags:
+        if flag.arrival is not None:
+            flag.arrival.synchronize()
+        if not flag.holds.item():
+            raise CheckFailed(flag.label)
 
 
 class _State(threading.local):
     pending: list[Flag] | None = None  # None unless checks are being put off
-    recording = False  # a CUDA graph, during which nothing may wait
+    prepare: Callable[[Flag], Flag]
+    settle: Callable[[Sequence[Flag]], None]
 
 
 _state = _State()
 
 
-def meet(holds: torch.Tensor, label: int | None, before_writes: bool) -> None:
-    flag, pending = Flag(holds, label), _state.pending
-    if pending is None:
-        flag.check()
+def meet(flag: Flag) -> None:
+    if _state.pending is None:
+        check_all([flag])
     else:
-        pending.append(flag if _state.recording else flag.send())
-        if before_writes:
-            settle()
+        _state.pending.append(_state.prepare(flag))
 
 
 def settle() -> None:
-    """Raises for the first check that was put off and has failed. This must come before any write to an input."""
-    if _state.pending and not _state.recording:
-        check_all(_state.pending)
-        _state.pending.clear()
+    """Deals with the checks that were put off. This must come before any write to an input."""
+    if flags := _state.pending:
+        _state.pending = []
+        _state.settle(flags)
 
 
-def check_all(flags: Sequence[Flag]) -> None:
-    for flag in flags:
-        flag.check()
-
-
-def putting_off(run: Callable[..., Any], inputs: Sequence[Any], *, recording: bool = False) -> tuple[Any, list[Flag]]:
-    """The results of a call, which are of no use unless all the flags hold."""
-    flags: list[Flag] = []
-    _state.pending, _state.recording = flags, recording
+def putting_off(
+    run: Callable[..., Any],
+    inputs: Sequence[Any],
+    prepare: Callable[[Flag], Flag] = Flag.sent,
+    settle: Callable[[Sequence[Flag]], None] = check_all,
+) -> tuple[Any, list[Flag]]:
+    """The results of a call, and the flags that are left. The results are of no use unless those all hold."""
+    _state.pending, _state.prepare, _state.settle = [], prepare, settle
     try:
-        return run(*inputs), flags
+        return run(*inputs), _state.pending
     finally:
-        _state.pending, _state.recording = None, False
+        vars(_state).clear()

@@ -102,6 +102,7 @@ def _gaps_filled(tensors: Sequence[tuple[int, int]]) -> Iterator[None]:
 
     builder = interpreter.InterpreterBuilder
     patches = [
+        (interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
         (builder, "cast_impl", _with_bfloat16(builder.cast_impl)),
         (builder, "create_masked_load", _within(tensors, builder.create_masked_load, mask_at=0)),
         (builder, "create_masked_store", _within(tensors, builder.create_masked_store, mask_at=1)),

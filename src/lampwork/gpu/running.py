@@ -1,4 +1,4 @@
-"""Runs a plan: allocates each tensor from PyTorch when it is first needed, launches, and frees it after its last use."""
+"""Runs a plan. Each tensor comes from PyTorch's allocator when it is first needed, and goes after its last use."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ def _runner(block: Plan, device: Device, known: Binaries | None, sizes: tuple[in
         return device.launcher(kernel, programs, lengths, list(map(value, launch.sizes))) if programs > 0 else None
 
     steps = _steps(block, layouts, launcher)
-    results, writes = slice(block.inputs, block.inputs + block.outputs), bool(block.written)
+    results = slice(block.inputs, block.inputs + block.outputs)
+    # Writes to inputs come after the block's last gate, if it has any.
+    last_gate = next((step.gate for step in reversed(steps) if step.gate and block.written), None)
+    writes_at_once = bool(block.written) and last_gate is None
     blank, allocate = [None] * (len(layouts) - block.inputs), device.allocate
 
     def run(stream: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -74,7 +77,7 @@ def _runner(block: Plan, device: Device, known: Binaries | None, sizes: tuple[in
             _refuse_freed(addresses, spans)
         if reduce(operator.or_, addresses, 0) % _ALIGNMENT:
             return _on_aligned_copies(partial(run, stream), inputs, spans, block.written)
-        if writes:
+        if writes_at_once:
             gates.settle()
         tensors: list[Any] = [*inputs, *blank]
         addresses += blank
@@ -85,7 +88,9 @@ def _runner(block: Plan, device: Device, known: Binaries | None, sizes: tuple[in
             if launch:
                 launch(stream, [addresses[number] for number in numbers])
             elif gate:
-                gates.meet(tensors[gate.holds], gate.label, before_writes=writes)
+                gates.meet(gates.Flag(tensors[gate.holds], gate.label))
+                if gate is last_gate:
+                    gates.settle()
             for number in frees:
                 tensors[number] = None
         return tensors[results]

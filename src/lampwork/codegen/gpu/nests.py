@@ -16,7 +16,7 @@ from lampwork.schedule.groups import Gate, Group
 from lampwork.schedule.in_place import write_in_place
 from lampwork.schedule.layout import lay_out, loop_order
 from lampwork.schedule.nests import into_stages
-from lampwork.schedule.scheduler import _shared_buffers as shared_buffers
+from lampwork.schedule.scheduler import shared_buffers
 from lampwork.schedule.statements import write_statements
 
 

@@ -1,0 +1,117 @@
+"""The operator sweep and the program fuzzer, on Triton kernels in the interpreter. The other arguments are theirs.
+
+    TRITON_INTERPRET=1 python tests/gpu/sweep.py opinfo --journal build/triton.jsonl --samples 2
+    TRITON_INTERPRET=1 python tests/gpu/sweep.py fuzz --seed 0 --programs 200
+
+With `--cubins` before them, every kernel that ran is also compiled for sm_90, since the interpreter accepts more than
+the compiler does.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+import torch
+
+import lampwork
+from lampwork.codegen.gpu.source import Kernel
+from lampwork.frontend import building
+from lampwork.gpu import interpreter
+from lampwork.gpu.binaries import find_binaries
+from lampwork.gpu.devices import problem_with
+
+
+def use_triton():
+    original = lampwork.compile
+    # Without verification, which would hide a fault behind PyTorch's result.
+    lampwork.compile = lambda *args, **options: original(*args, **options | {"target": "triton", "verify": False})
+    building.raise_internal_errors = True
+    torch.set_num_threads(1)
+
+
+def note_kernels(path):
+    """In a file, since the operator sweep forks."""
+    original = interpreter._function
+
+    @functools.cache
+    def noting(kernel):
+        with open(path, "a") as file:
+            print(json.dumps(dataclasses.astuple(kernel)), file=file)
+        return original(kernel)
+
+    interpreter._function = noting
+
+
+def opinfo(arguments):
+    from opinfo import gaps, sweep
+    from opinfo.journal import read_journal
+
+    sweep.main(arguments)
+    known = json.loads(gaps.MEASURED.read_text())["disagree"]  # faults of the rules, which the CPU shares
+    verdicts = read_journal(sweep.parse_arguments(arguments).journal).values()
+    return sum(bool(v.failures) and v.dtype not in known.get(v.name, ()) for v in verdicts)
+
+
+def fuzz(arguments):
+    from fuzz.generate import random_program
+    from fuzz.shrink import shrink
+    from fuzz.trial import try_program
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument("--programs", type=int, default=100)
+    parser.add_argument("--symbolic", type=float, default=0.2, metavar="SHARE")
+    options, tally = parser.parse_args(arguments), Counter()
+    warnings.simplefilter("ignore")
+
+    def attempt(program):
+        try:
+            return try_program(program)
+        finally:
+            lampwork.reset()
+
+    for seed in range(options.seed, options.seed + options.programs):
+        outcome = attempt(program := random_program(seed, ["triton"], options.symbolic))
+        tally["failed" if outcome.fault else "agreed" if outcome.native else "ran no kernel"] += 1
+        if outcome.fault:
+            program, outcome = shrink(program, outcome, attempt, 30)
+            print(f"# Seed {seed}\n{program}{outcome.fault}\n", flush=True)
+    print(", ".join(f"{count} {what}" for what, count in tally.items()))
+    return tally["failed"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cubins", action="store_true")
+    parser.add_argument("sweep", choices=["opinfo", "fuzz"])
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    if problem := problem_with(torch.device("cpu")):
+        parser.error(problem)
+    use_triton()
+    with tempfile.TemporaryDirectory() as folder:
+        (noted := Path(folder, "kernels.jsonl")).touch()
+        os.environ["LAMPWORK_CACHE_DIR"] = folder
+        note_kernels(noted)
+        failures = {"opinfo": opinfo, "fuzz": fuzz}[options.sweep](options.arguments)
+        os.environ["LAMPWORK_CACHE_DIR"] = folder
+        rows = map(json.loads, noted.read_text().splitlines())
+        kernels = {Kernel(name, source, tuple(types), warps) for name, source, types, warps in rows}
+        print(f"{len(kernels)} distinct kernels ran", flush=True)
+        if options.cubins:
+            spilling = [name for name, binary in find_binaries(kernels, 90).items() if binary.spilled_bytes]
+            print(f"All compile for sm_90, and {len(spilling)} spill registers")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
