@@ -3,67 +3,70 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from lampwork.blocks import compile_block
-from lampwork.codegen.cpu.target import host_target
-from lampwork.normal_form import TensorSpec
-from lampwork.partition import Block, Policy, partition
-from lampwork.program import Executable, Program, assemble
+from lampwork.linking import Linker, NeedsAnotherCut
+from lampwork.partition import Block, Policy, describe, partition
+from lampwork.program import Program, assemble
 from lampwork.runtime.arena import idle_arenas
-from lampwork.runtime.native import NativeProgram
-from lampwork.settings import TRITON, Settings
+from lampwork.settings import NATIVE, Settings
 from lampwork.stopwatch import Stopwatch
+
+_log = logging.getLogger("lampwork.graph")
 
 
 def compile_graph(
     graph: fx.GraphModule, settings: Settings, *, check_inputs: bool, weights: Mapping[int, torch.Tensor] | None = None
 ) -> Program:
-    """With `check_inputs`, each call makes sure that its tensors are as the graph says; otherwise guards must."""
-    watch = Stopwatch()
-    logging.getLogger("lampwork.graph").info("Captured %s", graph.graph)
+    """With `check_inputs`, each call makes sure that its tensors are as the graph says; otherwise guards must.
+
+    `weights` are the inputs, by position, that `freeze` may fold. None stands for a call that needs gradients.
+    """
+    _log.info("Captured %s", graph.graph)
+    try:
+        return _compile(graph, settings, check_inputs, weights)
+    except NeedsAnotherCut:
+        return _compile(graph, replace(settings, engine=NATIVE, engine_options={}), check_inputs, weights)
+
+
+def _compile(captured: Any, settings: Settings, check_inputs: bool, weights: Mapping[int, Any] | None) -> Program:
+    graph, frozen, linker, watch = captured, None, Linker(settings), Stopwatch()
+    policy = linker.policy()
+    precision = None if linker.engine and linker.engine.lowers_precision else settings.precision
+    if settings.freeze or precision not in (None, "fp32"):
+        from lampwork.preparing import prepare
+
+        with watch("rewriting"):
+            graph, frozen = prepare(captured, settings, precision, weights, policy.keeps)
+
     with watch("lowering"):
-        # Lowers what it can to blocks of our IR, and leaves the rest to PyTorch.
-        steps = partition(graph.graph, _policy(settings)).steps
-    blocks = _compile_blocks([step for step in steps if isinstance(step, Block)], settings, watch)
-    program = assemble(graph, steps, blocks, watch.seconds, check_inputs=check_inputs)
-    specs = [node.meta.get("spec") for node in graph.graph.nodes]
-    if any(isinstance(spec, TensorSpec) and _is_for_gpu(spec.device, settings) for spec in specs):
-        program = _gpu().finish(program, settings)
-    return program
+        steps = partition(graph.graph, policy).steps  # blocks of our IR, and calls that are left to PyTorch
+    if _log.isEnabledFor(logging.INFO):
+        _log.info("Cut into %s", describe(steps))
+    if settings.dryrun:
+        print(f"Lampwork would compile {describe(steps)}")
+        in_pytorch = partition(captured.graph, Policy(keeps=lambda node: "this is a dry run")).steps
+        program = assemble(captured, in_pytorch, {}, watch.seconds, check_inputs=check_inputs)
+        return replace(program, graph=graph, steps=steps, detour=None)
 
+    def link(constants: Mapping[fx.Node, torch.Tensor]) -> Program:
+        blocks = linker.compile(graph.graph, [step for step in steps if isinstance(step, Block)], constants, watch)
+        return linker.finish(assemble(graph, steps, blocks, watch.seconds, check_inputs=check_inputs), check_inputs)
 
-def _is_for_gpu(device: torch.device, settings: Settings) -> bool:
-    return device.type not in ("cpu", "meta") or (settings.target == TRITON and device.type == "cpu")
-
-
-def _gpu() -> Any:
-    from lampwork import gpu
-
-    return gpu
-
-
-def _policy(settings: Settings) -> Policy:
-    return Policy(
-        refuses=lambda node, device: _gpu().declines(node) if _is_for_gpu(device, settings) else None,
-        serves=lambda device: _gpu().serves(device) if _is_for_gpu(device, settings) else device.type == "cpu",
-    )
-
-
-def _compile_blocks(
-    blocks: Sequence[Block], settings: Settings, watch: Stopwatch
-) -> dict[int, NativeProgram | Executable]:
-    compiled: dict[int, NativeProgram | Executable] = {}
-    if for_gpu := [block for block in blocks if _is_for_gpu(block.device, settings)]:
-        compiled.update(zip(map(id, for_gpu), _gpu().compile_blocks(for_gpu, settings, watch)))
-    for block in blocks:
-        if id(block) not in compiled:
-            compiled[id(block)] = compile_block(block.graph, host_target(settings.cpu_target), watch)
-    return compiled
+    if frozen is None:
+        return link({})
+    with watch("freezing"):
+        constants = frozen.by_placeholder(graph.graph, weights)
+    program = link(constants)
+    frozen.serve(weights, run := program.run)
+    # An engine has the weights built in, so others need another.
+    relink = (lambda inputs: link(frozen.by_placeholder(graph.graph, inputs)).run) if linker.engine else lambda _: run
+    return replace(program, run=frozen.runner(relink), frozen=frozen)
 
 
 def release() -> None:

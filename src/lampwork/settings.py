@@ -23,6 +23,15 @@ _PRECISIONS = {
     **dict.fromkeys(["int8", "i8", "qint8"], "int8"),
 }
 _ALIASES = {"lower_precision": "precision", "freezing": "freeze", "trace.debug_dir": "trace_dir"}
+_IN_TORCH_TENSORRT = {
+    "enabled_precisions": 'give the lowest of them as precision, such as precision="fp16"',
+    "pass_through_build_failures": "require_full_compilation=True raises them",
+    "immutable_weights": "it is freeze",
+    **dict.fromkeys(["workspace_size", "optimization_level", "max_aux_streams"], "it is a key of engine_options"),
+    **dict.fromkeys(
+        ["cache_built_engines", "reuse_cached_engines", "engine_cache_dir"], "see the engine option engine_cache"
+    ),
+}
 _TRACE_SWITCHES = ("trace.enabled", "trace.graph_diagram")
 _MODE_SWITCHES = ("max_autotune", "triton.cudagraphs")
 # By whether to tune, and whether to replay CUDA graphs.
@@ -76,6 +85,8 @@ class Settings:
                 raise SettingsError(f"{name} must be a function of an FX graph and inputs, not {getattr(self, name)!r}")
         if self.trace_dir is not None and not isinstance(self.trace_dir, str | os.PathLike):
             raise SettingsError(f"trace_dir must be a path, not {self.trace_dir!r}")
+        if not isinstance(self.engine, str):
+            raise SettingsError(f'engine must be a name, such as "onnxruntime", not {self.engine!r}')
         if self.mode not in MODES:
             raise unknown("mode", self.mode, MODES)
         if self.target not in (None, TRITON):
@@ -134,6 +145,8 @@ class Settings:
         chosen |= _unaliased({name: value for name, value in given.items() if name not in ignored})
         chosen |= _unaliased(keywords)
         for name in chosen:
+            if name in _IN_TORCH_TENSORRT:
+                raise SettingsError(f"{name} is Torch-TensorRT's name: here, {_IN_TORCH_TENSORRT[name]}")
             if name not in known:
                 raise unknown("setting", name, [*names, "lower_precision"])
         if ignored:

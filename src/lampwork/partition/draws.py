@@ -15,6 +15,7 @@ from torch import fx
 
 from lampwork.ir.graph import Shape
 from lampwork.ir.index import Symbol, dense_strides, estimate
+from lampwork.partition.editing import add_call
 from lampwork.partition.layouts import is_writable
 
 _aten = torch.ops.aten
@@ -46,21 +47,15 @@ def separate_draws(graph: fx.Graph, known: frozenset[Symbol]) -> set[fx.Node]:
     return blanks
 
 
-def _call(near: fx.Node, spec: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = near.graph.call_function(target, args, kwargs)
-    node.meta.update(spec=spec, origin=near.meta.get("origin"))
-    return node
-
-
 def _asked(near: fx.Node, query: Any, tensor: fx.Node, answers: Shape) -> list[Any]:
     """Sizes or strides as arguments: a symbolic one must be a node."""
-    return [at if isinstance(at, int) else _call(near, at, query, tensor, dim) for dim, at in enumerate(answers)]
+    return [at if isinstance(at, int) else add_call(near, at, query, tensor, dim) for dim, at in enumerate(answers)]
 
 
 def _blank(near: fx.Node, like: fx.Node) -> fx.Node:
     spec = like.meta["spec"]
     layout = _asked(near, _aten.sym_size.int, like, spec.shape), _asked(near, _aten.sym_stride.int, like, spec.strides)
-    return _call(near, spec, _aten.empty_strided.default, *layout, dtype=spec.dtype, device=spec.device)
+    return add_call(near, spec, _aten.empty_strided.default, *layout, dtype=spec.dtype, device=spec.device)
 
 
 def _is_plain_dropout(node: fx.Node) -> bool:
@@ -80,19 +75,19 @@ def _expand_dropout(node: fx.Node, source: fx.Node) -> fx.Node:
     order = sorted(range(len(kept.shape)), key=lambda dim: -estimate(source.meta["spec"].strides[dim]))
     sizes, shape = _asked(node, _aten.sym_size.int, source, kept.shape), tuple(kept.shape[dim] for dim in order)
     dense = replace(kept, shape=shape, strides=dense_strides(shape))
-    blank = _call(
+    blank = add_call(
         node, dense, _aten.empty.memory_format, [sizes[dim] for dim in order], dtype=torch.bool, device=kept.device
     )
-    mask = _call(node, dense, _aten.bernoulli.p, blank, 1 - chance)
+    mask = add_call(node, dense, _aten.bernoulli.p, blank, 1 - chance)
     if order != sorted(order):
         back = [order.index(dim) for dim in range(len(order))]
         turned = replace(kept, strides=tuple(dense.strides[dim] for dim in back))
-        mask = _call(node, turned, _aten.permute.default, mask, back)
-    noise = _call(node, result, _aten._to_copy.default, mask, dtype=result.dtype)
-    noise = _call(node, result, _aten.div.Scalar, noise, 1 - chance)
+        mask = add_call(node, turned, _aten.permute.default, mask, back)
+    noise = add_call(node, result, _aten._to_copy.default, mask, dtype=result.dtype)
+    noise = add_call(node, result, _aten.div.Scalar, noise, 1 - chance)
     results = [
-        _call(node, result, _aten.mul.Tensor, source, noise),
-        mask if kept == mask.meta["spec"] else _call(node, kept, _aten.clone.default, mask),
+        add_call(node, result, _aten.mul.Tensor, source, noise),
+        mask if kept == mask.meta["spec"] else add_call(node, kept, _aten.clone.default, mask),
     ]
     for pick in list(node.users):
         position: Any = pick.args[1]

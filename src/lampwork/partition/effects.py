@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch import fx
 
@@ -16,6 +18,16 @@ def computes(node: fx.Node) -> bool:
         return any(isinstance(spec, TensorSpec) for spec in operands)
     lowering = lowering_of(node.target)
     return not (getattr(node.target, "is_view", False) or (lowering and lowering.is_view))
+
+
+def storage_of(node: fx.Node) -> fx.Node:
+    """The input or result that the node is a view of, or else the node itself."""
+    while node.op.startswith("call_") and node.all_input_nodes and not computes(node):
+        source = node.all_input_nodes[0]
+        if node.target is operator.getitem and computes(source):
+            break
+        node = source
+    return node
 
 
 def may_write(node: fx.Node) -> bool:

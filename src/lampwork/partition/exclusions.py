@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import difflib
 import fnmatch
 import functools
+import warnings
 from collections.abc import Callable, Collection
 
+import torch
 from torch import fx
 
 from lampwork import normal_form
+from lampwork.errors import LampworkWarning
 from lampwork.partition.effects import computes
 
 
@@ -31,6 +35,18 @@ def exclusions(operators: Collection[str], modules: Collection[str | type]) -> C
         return None
 
     return keeps
+
+
+def warn_of_unknown_modules(modules: Collection[str | type], model: torch.nn.Module) -> None:
+    """A class may be named in case the model has one, but a name that matches nothing is probably a slip."""
+    found = [(path, type(module)) for path, module in model.named_modules(remove_duplicate=False)]
+    for name in modules:
+        if isinstance(name, str) and not any(_is_named(name, *module) for module in found):
+            [nearest] = difflib.get_close_matches(
+                name, {x for path, kind in found for x in (path, kind.__name__)}, 1, 0
+            )
+            message = f"torch_executed_modules: the model has no module {name!r}. Did you mean {nearest!r}?"
+            warnings.warn(message, LampworkWarning, stacklevel=4)
 
 
 def _is_named(module: str | type, path: str, kind: type) -> bool:

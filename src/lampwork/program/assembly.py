@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -37,6 +37,9 @@ from lampwork.program.executable import Executable
 from lampwork.runtime.arena import HUGE_PAGE
 from lampwork.runtime.native import NativeProgram
 
+if TYPE_CHECKING:
+    from lampwork.freezing import FrozenWeights
+
 
 @dataclass(frozen=True, slots=True)
 class Program:
@@ -49,6 +52,8 @@ class Program:
     blocks: Mapping[int, NativeProgram | Executable]  # the compiled form of each block, by its id
     seconds: Mapping[str, float]  # of compiling, by stage
     detour: Detour | None = None
+    # With frozen weights, `graph` has further placeholders after the caller's, whose values this gives.
+    frozen: FrozenWeights | None = None
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         return self.run(*inputs)

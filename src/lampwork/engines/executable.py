@@ -1,0 +1,88 @@
+"""A block that an engine runs. Layouts, sizes, checks and writes are handled here, so that no engine has to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from lampwork.engines.export import export_block
+from lampwork.engines.interface import Engine, Model, Sizes
+from lampwork.errors import CheckFailed
+from lampwork.ir.graph import Shape
+from lampwork.ir.index import Index, Symbol, Variable, substitute, symbols
+from lampwork.partition import Block
+from lampwork.runtime.native import FreedStorage
+
+Bounds = Mapping[Symbol, tuple[int, int]]
+
+
+class EngineBlock:
+    """An `Executable`. Inputs among `constants` are built in, and ignored when it is called."""
+
+    launches = 1
+
+    def __init__(
+        self, name: str, engine: Engine, block: Block, constants: Mapping[fx.Node, torch.Tensor], bounds: Bounds
+    ) -> None:
+        exported = export_block(block, constants)
+        self.name, self._device = name, block.device
+        self._inputs, self._outputs, self._writes = exported.inputs, exported.outputs, exported.writes
+        self._written, self._labels = block.written, [check.label for check in block.graph.checks]
+        specs = [node.meta["spec"] for node in block.outputs]
+        self.symbols = symbols([*exported.sizes, *[size for spec in specs for size in spec.shape + spec.strides]])
+        self._size_positions = [self.symbols.index(symbol) for symbol in exported.sizes]
+        self._layouts = functools.lru_cache(maxsize=256)(functools.partial(_layouts, specs, self.symbols))
+        # A size that is passed as a value would need a profile of another kind.
+        profiles = {} if exported.sizes else _profiles({port.name: port.shape for port in self._inputs}, bounds)
+        model = Model(exported.proto, exported.constants, block.device, profiles)
+        self._run = engine.build(model) if exported.proto.graph.output else lambda inputs, outputs: None
+
+    def __call__(self, sizes: tuple[int, ...], *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        device = self._device
+        given = [port.arranged(inputs[port.position]).contiguous() for port in self._inputs]
+        if any(not tensor.data_ptr() and tensor.numel() for tensor in given):
+            raise FreedStorage("A tensor has elements but no memory for them: its storage has been freed or resized.")
+        given += [torch.tensor([sizes[position]], device=device) for position in self._size_positions]
+        outputs = [torch.empty_strided(*layout, dtype=dtype, device=device) for layout, dtype in self._layouts(sizes)]
+        places = [port.arranged(outputs[port.position]) for port in self._outputs]
+        places += [inputs[self._written[port.position]] for port in self._writes]
+        # New values wait apart from their inputs until every check has held.
+        taken = [
+            place if at < len(self._outputs) and place.is_contiguous() else place.new_empty(place.shape)
+            for at, place in enumerate(places)
+        ]
+        checks = [torch.empty(len(self._labels), dtype=torch.bool, device=device)] if self._labels else []
+        self._run(given, taken + checks)
+        for holds, label in zip(checks[0].tolist() if checks else (), self._labels):
+            if not holds:
+                raise CheckFailed(label)
+        for place, values in zip(places, taken):
+            if values is not place:
+                place.data.copy_(values)
+        return outputs
+
+
+def _at(shape: Shape, values: Mapping[Variable, Index]) -> Any:
+    return tuple([substitute(size, values) for size in shape])
+
+
+def _layouts(specs: Sequence[Any], names: Sequence[Symbol], sizes: Sizes) -> list[tuple[tuple[Any, Any], torch.dtype]]:
+    values: dict[Variable, Index] = dict(zip(names, sizes))
+    return [((_at(spec.shape, values), _at(spec.strides, values)), spec.dtype) for spec in specs]
+
+
+def _profiles(shapes: Mapping[str, Shape], bounds: Bounds) -> dict[str, tuple[Sizes, Sizes, Sizes]]:
+    varying = symbols(size for shape in shapes.values() for size in shape)
+    if not all(symbol in bounds for symbol in varying):
+        return {}
+    least, usual, most = (dict[Variable, Index]() for _ in range(3))
+    for symbol in varying:
+        least[symbol], most[symbol] = low, high = max(bounds[symbol][0], symbol.least or 1), bounds[symbol][1]
+        usual[symbol] = min(max(symbol.hint, low), high)
+    profiles = {n: (_at(s, least), _at(s, usual), _at(s, most)) for n, s in shapes.items() if symbols(s)}
+    # A size that shrinks as a symbol grows has its extremes elsewhere.
+    return profiles if all(a <= b <= c for profile in profiles.values() for a, b, c in zip(*profile)) else {}
