@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -24,6 +25,7 @@ from lampwork.schedule.kernels import Launch
 
 LOOPS, LLVM_IR, ASSEMBLY, TRITON = "Loop IR", "LLVM IR", "Assembly", "Triton"
 _OPERATORS_NAMED = 3
+_NOISE = re.compile(r"^_?(native_|scaled_dot_product_flash_)?|_legit\w*|_for_cpu")
 
 
 @dataclass(slots=True, eq=False)
@@ -69,9 +71,9 @@ def units_of(
         if node.op.startswith("call_") and node not in left and operator_name(node) != "getitem" and not is_view(node):
             by_origin[node.meta.get("origin")].append(node)
 
-    def kernel(launch: Launch, function: str, number: int, position: int | None, listings: Any) -> Unit:
-        nodes = sorted(node for origin in launch.origins for node in by_origin[origin])
-        return Unit("kernel", _name(nodes, function), nodes, number, position, launch, listings)
+    def kernel(function: str, origins: Iterable[Origin], step: int, **others: Any) -> Unit:
+        nodes = sorted(node for origin in origins for node in by_origin[origin])
+        return Unit("kernel", _name(nodes, function), nodes, step, **others)
 
     units = Units()
     for number, step in enumerate(steps):
@@ -79,28 +81,33 @@ def units_of(
             if step.computes:
                 name = str(step.node.target) if hasattr(step.node.target, "_schema") else operator_name(step.node)
                 units.all.append(Unit("torch", name, [step.node], number, reason=step.reason))
-        elif isinstance(compiled := blocks[id(step)], NativeProgram):
+        elif (compiled := blocks.get(id(step))) is None:  # a dry run
+            units.all.append(Unit("engine", engine_name(None), list(step.operators), number))
+        elif isinstance(compiled, NativeProgram):
             scheduled = units.scheduled[number] = schedule_block(step.graph, host_target(level))
             for position, (launch, row) in enumerate(zip(scheduled.steps, compiled.plan.steps, strict=True)):
                 if isinstance(launch, Launch) and row.function is not None:
                     listings = functools.partial(_listings, scheduled, row.function)
-                    units.all.append(kernel(launch, row.function, number, position, listings))
+                    units.all.append(
+                        kernel(
+                            row.function, launch.origins, number, position=position, launch=launch, listings=listings
+                        )
+                    )
         elif hasattr(compiled, "listings"):
-            for function, source, launch in compiled.listings():
-                listings = functools.partial(dict, {LOOPS: format_kernel(launch.kernel), TRITON: source})
-                units.all.append(kernel(launch, function, number, None, listings))
+            for function, source, origins in compiled.listings():
+                units.all.append(kernel(function, origins, number, listings={TRITON: source}.copy))
         else:
             units.all.append(Unit("engine", engine_name(compiled), list(step.operators), number))
     return units
 
 
 def engine_name(compiled: object) -> str:
-    return "native" if isinstance(compiled, NativeProgram) else getattr(compiled, "name", type(compiled).__name__)
+    return "native" if isinstance(compiled, NativeProgram) else getattr(compiled, "name", "planned")
 
 
 def _name(nodes: Iterable[fx.Node], function: str) -> str:
     """Such as `addmm_gelu_3fa2`, which ends as the name of its function does."""
-    operators = list(dict.fromkeys(operator_name(node).strip("_").removeprefix("native_") for node in nodes))
+    operators = list(dict.fromkeys(_NOISE.sub("", operator_name(node)) for node in nodes))
     more = ["etc"] * (len(operators) > _OPERATORS_NAMED)
     return "_".join([*(operators[:_OPERATORS_NAMED] or ["copy"]), *more, function[-4:]])
 

@@ -1,0 +1,234 @@
+// The three linked panes: source, graph and kernels. One selection lights all of them.
+
+const state = { version: 0, scope: null, row: null, language: "", ops: new Set(), units: new Set(), lines: new Set(), op: null };
+let zoom = 1;
+
+const shownFlow = () => scopes[state.scope]?.flow;
+const scopeOf = (op) => ops[ops[op].drawnAs]?.scope ?? null;
+const ancestry = (scope) => (scope === null ? [] : [...ancestry(scopes[scope].parent), scope]);
+const lineLink = (line) => make("button.link", { act: () => pickLine(line) }, placeOf(line));
+
+// Selecting
+
+function pickLine(line) {
+  const picked = lines[line].ops;
+  select({ ops: picked, units: picked.flatMap((op) => ops[op].units), lines: [line] });
+}
+
+function pickOp(id) {
+  const op = ops[id];
+  // Graphs share lines and modules, not nodes.
+  const near = op.line === null ? [] : lines[op.line].ops.filter((other) => (
+    ops[other].flow !== op.flow && ops[other].module === op.module && flows[ops[other].flow].version === flows[op.flow].version
+  ));
+  const twins = near.filter((other) => ops[other].label === op.label && flows[ops[other].flow].name !== "backward");
+  const gradients = near.filter((other) => flows[ops[other].flow].name === "backward");
+  const related = twins.length ? [...twins, ...gradients] : near;
+  const running = op.units.length ? op.units : related.flatMap((other) => ops[other].units);
+  select({ op: id, ops: [id, ...related], units: running, lines: [op.line], flow: op.flow });
+}
+
+function pickUnits(picked) {
+  const fused = picked.flatMap((unit) => units[unit].ops);
+  select({ ops: fused, units: picked, lines: fused.map((op) => ops[op].line), version: rows[units[picked[0]].row].version });
+}
+
+function select(picked) {
+  Object.assign(state, {
+    op: picked.op ?? null, ops: new Set(picked.ops), units: new Set(picked.units), lines: new Set(distinct(picked.lines)),
+  });
+  const found = distinct(picked.ops.map((op) => ops[op].flow));
+  const own = found.filter((flow) => flows[flow].version === state.version);
+  const preferred = (own.length ? own : found).sort((a, b) => (flows[b].name === "forward") - (flows[a].name === "forward"));
+  const flow = picked.flow ?? (found.includes(shownFlow()) ? shownFlow() : preferred[0]);
+  const version = flows[flow]?.version ?? picked.version ?? state.version;
+  if (version !== state.version) showVersion(version);
+  if (flow !== undefined) showFlow(flow);
+  const candidates = distinct(picked.units.map((unit) => units[unit].row)).filter((row) => rows[row].version === state.version);
+  const ofPass = candidates.filter((row) => rows[row].pass === flows[flow]?.name);
+  const [row] = (ofPass.length ? ofPass : candidates).sort((a, b) => rows[b].seconds - rows[a].seconds);
+  showKernel(row ?? state.row);
+  light();
+  reveal($("source"), $("source").querySelector(".lit"));
+  reveal($("kernels"), $("kernels").querySelector(".current"));
+}
+
+function light() {
+  const selected = [...state.ops].filter((op) => ops[op].flow === shownFlow());
+  const marked = {
+    op: new Set(selected.map((op) => ops[op].drawnAs)),
+    scope: new Set(selected.flatMap((op) => ancestry(scopeOf(op)))),
+    unit: state.units,
+    line: state.lines,
+    row: new Set([...state.units].map((unit) => units[unit].row)),
+  };
+  for (const [kind, numbers] of Object.entries(marked)) {
+    for (const element of document.querySelectorAll(`[data-${kind}]`)) {
+      element.classList.toggle("lit", numbers.has(+element.dataset[kind]));
+    }
+  }
+  describeSelection();
+  lightSections();
+}
+
+function describeSelection() {
+  const op = ops[state.op];
+  if (op) {
+    const facts = [op.type, op.module, op.isSaved && "saved for backward"].filter(Boolean).join(" · ");
+    fill("picked", make("p.mono", {}, op.code), make("p.faint", {}, op.line !== null && lineLink(op.line), facts));
+  } else if (state.ops.size) {
+    const counts = versions[state.version].flows.map((flow) => [[...state.ops].filter((op) => ops[op].flow === flow).length, flow]);
+    const seconds = duration(total([...state.units].map((unit) => units[unit].seconds)));
+    const where = counts.filter(([count]) => count).map(([count, flow]) => `${counted(count, "node")} in ${flows[flow].name}`);
+    fill("picked", make("p", {}, where.join(", ")), make("p.faint", {}, `Run by ${counted(state.units.size, "kernel")}${seconds && `, in ${seconds}`}`));
+  } else {
+    fill("picked", make("p.faint", {}, "Click a source line, a node or a kernel to find the others."));
+  }
+}
+
+// Source
+
+function drawSource() {
+  const numbers = new Map(lines.map((line, id) => [`${line.number} ${line.path}`, id]));
+  const breaks = new Set(data.breaks.map((found) => found.line));
+  const seconds = lines.map((line) => total(distinct(line.ops.flatMap((op) => ops[op].units)).map((unit) => units[unit].seconds)));
+  const most = seconds.reduce((a, b) => Math.max(a, b), 1e-12);
+  const files = data.files.map((file) => make("div.file", {}, make("h3", { title: file.path }, fileName(file.path)),
+    file.lines.map(([number, text], at) => {
+      const id = numbers.get(`${number} ${file.path}`);
+      const tag = `div.line${at && file.lines[at - 1][0] !== number - 1 ? ".gap" : ""}${breaks.has(id) ? ".break" : ""}`;
+      const cells = [make("span", {}, String(number)), make("span", {}, text), breaks.has(id) && make("em", {}, "◀ graph break")];
+      if (id === undefined) return make(tag, {}, cells);
+      lines[id].text = text.trim();
+      const heat = `--heat:${percent(0.2 + 0.8 * seconds[id] / most)}`;
+      return make(tag, { "data-line": id, style: heat, title: seconds[id] ? `${duration(seconds[id])} in its kernels` : "", act: () => pickLine(id) }, cells);
+    })));
+  fill("source", files.length ? files : empty("No source lines are known."));
+}
+
+// Graph
+
+// Opens the flow where the selection is, and stays put if some of that is in sight.
+function showFlow(flow) {
+  const wanted = state.op !== null && ops[state.op].flow === flow ? [state.op] : [...state.ops].filter((op) => ops[op].flow === flow);
+  const homes = distinct(wanted.map(scopeOf));
+  const samePath = scopes.findIndex((scope) => scope.flow === flow && scope.path === scopes[state.scope]?.path);
+  const scope = homes.includes(samePath) || !homes.length ? samePath : homes[0];
+  showScope(scope < 0 ? flows[flow].top : scope);
+  const drawn = wanted.map((op) => $("graph").querySelector(`[data-op="${ops[op].drawnAs}"]`));
+  reveal($("graph"), drawn.find(Boolean), { sideways: true });
+}
+
+function showScope(scope) {
+  if (scope === state.scope) return;
+  state.scope = scope;
+  const svg = new DOMParser().parseFromString(scopes[scope].svg, "image/svg+xml").documentElement;
+  fill("graph", svg);
+  fill("flows", versions[state.version].flows.map((flow) => (
+    tab(flows[flow].name[0].toUpperCase() + flows[flow].name.slice(1), flow === shownFlow(), () => { showFlow(flow); light(); })
+  )));
+  const path = ancestry(scope), name = (id) => scopes[id].path.slice(scopes[scopes[id].parent]?.path.length).replace(/^\./, "");
+  fill("crumbs", path.length > 1 && path.map((id, at) => (
+    id === scope ? make("code", {}, name(id)) : make("button.link", { act: () => openScope(id) }, `${at ? name(id) : "all"} ›`)
+  )));
+  setZoom(Math.max(Math.min(1.15, widthFit()), 0.72));
+  const first = svg.querySelector(".node")?.getBoundingClientRect(), pane = $("graph");
+  pane.scrollTop = 0;
+  if (first) pane.scrollLeft = (pane.scrollWidth - pane.clientWidth) / 2;
+}
+
+function openScope(scope) {
+  const version = flows[scopes[scope].flow].version;
+  if (version !== state.version) showVersion(version);
+  showScope(scope);
+  light();
+}
+
+const diagramSize = () => $("graph").querySelector("svg")?.viewBox.baseVal;
+const widthFit = () => ($("graph").offsetWidth - 18) / diagramSize().width;
+
+function setZoom(scale) {
+  const pane = $("graph"), svg = pane.querySelector("svg");
+  if (!svg) return;
+  const middle = [(pane.scrollLeft + pane.clientWidth / 2) / zoom, (pane.scrollTop + pane.clientHeight / 2) / zoom];
+  zoom = Math.min(Math.max(scale, 0.05), 3);
+  svg.setAttribute("width", diagramSize().width * zoom);
+  svg.setAttribute("height", diagramSize().height * zoom);
+  pane.scrollTo(middle[0] * zoom - pane.clientWidth / 2, middle[1] * zoom - pane.clientHeight / 2);
+}
+
+function wireGraph() {
+  const pane = $("graph");
+  let dragged = 0;
+  pane.addEventListener("pointerdown", () => { dragged = 0; });
+  pane.addEventListener("pointermove", (event) => {
+    if (event.buttons !== 1 || event.pointerType !== "mouse") return;
+    dragged += Math.abs(event.movementX) + Math.abs(event.movementY);
+    pane.scrollBy(-event.movementX, -event.movementY);
+  });
+  pane.addEventListener("click", (event) => {
+    if (dragged > 6) return;
+    const { op, unit, scope } = event.target.closest("[data-op], [data-unit], [data-scope]")?.dataset ?? {};
+    if (scope) openScope(+scope);
+    else if (op) pickOp(+op);
+    else if (unit) pickUnits([+unit]);
+    else select({ ops: [], units: [], lines: [] });
+  });
+  pane.addEventListener("wheel", (event) => {
+    if (!event.ctrlKey) return;
+    event.preventDefault();
+    setZoom(zoom * Math.exp(-event.deltaY / 300));
+  }, { passive: false });
+  $("zoom-in").onclick = () => setZoom(zoom * 1.25);
+  $("zoom-out").onclick = () => setZoom(zoom / 1.25);
+  $("zoom-fit").onclick = () => diagramSize() && setZoom(Math.min(1.15, widthFit(), (pane.offsetHeight - 4) / diagramSize().height));
+}
+
+// Kernels
+
+function drawKernels() {
+  const sorted = [...versions[state.version].rows].sort((a, b) => rows[b].seconds - rows[a].seconds);
+  const hasBackward = sorted.some((id) => rows[id].pass === "backward");
+  const body = sorted.map((id) => {
+    const row = rows[id];
+    return make(`tr.${row.kind}`, { "data-row": id, act: () => pickUnits(row.units) },
+      make("td.name", { title: row.name }, row.name),
+      make("td.faint", {}, hasBackward ? (row.pass === "backward" ? "bwd" : "fwd") : ""),
+      make("td.number.faint", {}, `×${row.units.length}`),
+      meter(duration(row.seconds), row.seconds / (rows[sorted[0]].seconds || 1)),
+      make("td.number", {}, row.kind === "torch" ? "in PyTorch" : row.speed),
+      meter(row.speed && percent(row.ofLimit), row.ofLimit));
+  });
+  fill("kernels", body.length ? table(["name", "", "", ">time", ">speed", ">of limit"], body) : empty("This version has no kernels of ours."));
+  showKernel(sorted[0] ?? null);
+}
+
+function showKernel(id) {
+  const row = rows[id], previous = state.row;
+  state.row = id;
+  for (const element of $("kernels").querySelectorAll("[data-row]")) element.classList.toggle("current", +element.dataset.row === id);
+  $("kernel-facts").hidden = !row;
+  if (!row) return void [fill("languages"), fill("listing")];
+  const unit = row.units.find((unit) => state.units.has(unit)) ?? row.units[0];
+  const fused = units[unit].ops.map((op) => ops[op]);
+  const facts = [
+    row.seconds && `${duration(row.seconds / row.units.length)} each, ${percent(row.seconds / data.seconds)} of the call in all`,
+    row.flops && scaled(row.flops, [[1e9, "GFLOP"], [1e6, "MFLOP"], [1e3, "kFLOP"]]),
+    row.bytes && `moves ${size(row.bytes)}`,
+    row.ofLimit > 1 && row.speed.endsWith("GB/s") && "over the limit, as its data is in cache",
+  ];
+  fill("kernel-facts",
+    make("p", {}, make("b.mono", {}, row.name), " ", make("span.faint.mono", {}, fused.map((op) => op.label.split(" ")[0]).join(", "))),
+    make("p.faint", {}, facts.filter(Boolean).join(" · ")),
+    make("p", {}, distinct(fused.map((op) => op.line)).map(lineLink)));
+  if (id !== previous) showListing();
+}
+
+function showListing() {
+  const row = rows[state.row], languages = Object.keys(row.listings);
+  const language = languages.includes(state.language) ? state.language : languages[0];
+  const title = (name) => (name.startsWith("lampwork_tile_") ? `Tile ${name.split("_").slice(3, 5).join("×")}` : name);
+  fill("languages", languages.map((name) => tab(title(name), name === language, () => { state.language = name; showListing(); })));
+  fill("listing", language ? data.listings[row.listings[language]] : row.kind === "torch" ? `PyTorch runs this: ${row.reason}.` : `This block runs as one, in ${row.name}.`);
+  $("listing").scrollTo(0, 0);
+}

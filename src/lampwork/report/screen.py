@@ -1,0 +1,98 @@
+"""A report as one screen of text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+from lampwork.report.advice import advice_for
+from lampwork.report.findings import Account, Findings, Row
+from lampwork.report.passes import BACKWARD
+from lampwork.report.wording import clipped, counted, duration, figure, place, printable, size
+
+_WIDTH, _INDENT = 118, 14
+# The most lines that each section takes.
+_VERSIONS, _BREAKS, _OPERATORS, _KERNELS, _TIPS = 6, 4, 4, 8, 4
+
+
+def timing_line(findings: Findings) -> str:
+    if not findings.seconds:
+        return "not timed"
+    text = f"{duration(findings.seconds)} a call"
+    if findings.backward_seconds:
+        text += f" (forward {duration(findings.forward_seconds)}, backward {duration(findings.backward_seconds)})"
+    return text + (f" on {counted(findings.limits.threads, 'thread')}" if findings.limits else "")
+
+
+def limits_line(findings: Findings) -> str:
+    if (limits := findings.limits) is None:
+        return ""
+    return f"this machine's limits are {figure(limits.flops / 1e9)} GFLOP/s and {figure(limits.bytes / 1e9)} GB/s"
+
+
+def format_screen(findings: Findings) -> str:
+    stages = findings.compile_seconds
+    compiling = ", ".join(f"{name} {seconds:.2f}" for name, seconds in stages.items())
+    breaks = [f"{place(origin)}  {why}".strip() for why, origin in findings.graph_breaks]
+    sections = {
+        "Time": [timing_line(findings)],
+        "Capture": _wrapped(findings.route)[:2],
+        "Versions": _some(_table(list(map(_version, findings.accounts)), "><<>><"), _VERSIONS),
+        "Graph breaks": _some(breaks, _BREAKS),
+        "In PyTorch": _some(_table([_operator(row, findings) for row in findings.left_to_torch], "<>><<"), _OPERATORS),
+        "Compile time": _wrapped(f"{sum(stages.values()):.2f} s: {compiling}" if stages else ""),
+        "Slowest": _slowest(findings),
+        "Try next": advice_for(findings)[:_TIPS],
+    }
+    lines = [findings.title, ""]
+    for heading, body in sections.items():
+        body = [line for tip in body for line in _wrapped(tip, "- ")] if heading == "Try next" else body or ["none"]
+        lines += [f"{'' if at else heading:{_INDENT}}{line}" for at, line in enumerate(body)]
+    return "\n".join(clipped(printable(line).replace("\n", " ").rstrip(), _WIDTH) for line in lines)
+
+
+def _version(account: Account) -> list[str]:
+    version = account.version
+    saved = f", saves {size(version.saved_bytes)}" if version.saved_bytes else ""
+    return [
+        f"{'*' * account.ran}{account.number}",
+        version.capture + ", dynamic" * version.dynamic,
+        clipped(version.shapes, 28),
+        counted(version.calls, "call") if version.calls else "",
+        counted(version.kernels, "kernel"),
+        account.why + saved,
+    ]
+
+
+def _operator(row: Row, findings: Findings) -> list[str]:
+    time = f"{duration(row.seconds)}, {findings.share(row.seconds):.0%}" if row.seconds else ""
+    return [clipped(row.name, 40), f"x{len(row.units)}", time, place(row.origin), row.units[0].reason]
+
+
+def _slowest(findings: Findings) -> list[str]:
+    rows = [row for row in findings.rows if row.kind != "torch" and row.seconds]
+    if not rows:
+        return ["no kernel was timed"]
+    table = [["kernel", "", "", "time", "share", "speed", "of limit", "line"]]
+    for row in rows[:_KERNELS]:
+        speed, share = row.rate(findings.limits) or ("", 0.0)
+        times = [f"x{len(row.units)}", duration(row.seconds), f"{findings.share(row.seconds):.0%}"]
+        direction = "bwd" * (row.pass_name == BACKWARD)
+        table.append([clipped(row.name, 32), direction, *times, speed, f"{share:.0%}" * bool(speed), place(row.origin)])
+    rest = rows[_KERNELS:]
+    others = f"{len(rest)} more take {duration(sum(row.seconds for row in rest))}" if rest else ""
+    footer = "; ".join(filter(None, [others, limits_line(findings)]))
+    return [*_table(table, "<<>>>>><"), *[f"({footer})"] * bool(footer)]
+
+
+def _table(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths) if width) for row in rows]
+
+
+def _some(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
+
+
+def _wrapped(text: str, bullet: str = "") -> list[str]:
+    return textwrap.wrap(text, _WIDTH - _INDENT, initial_indent=bullet, subsequent_indent=" " * len(bullet))
