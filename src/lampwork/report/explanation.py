@@ -81,4 +81,5 @@ class Report:
     def _repr_html_(self) -> str:
         # In a frame, so that the page's styles and scripts don't meet the notebook's.
         style = "width:100%;height:900px;border:1px solid #8884;border-radius:6px"
-        return f'<iframe title="Report" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self._page)}"></iframe>'
+        page = html.escape(self._page)
+        return f'<iframe title="Report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'

@@ -134,7 +134,7 @@ def _join(upper: _Cell, lower: _Cell, shift: float) -> None:
 
 
 def _spread(layers: list[list[_Cell]]) -> None:
-    """Moves each cell towards its neighbours: at first past others, which undoes crossings, and then only up to them."""
+    """Moves each cell towards its neighbours: at first past others, to undo crossings, then only up to them."""
     for layer in layers:
         _pack(layer, dict.fromkeys(layer, 0.0))
     for sweep in range(_SORTING_SWEEPS + _SETTLING_SWEEPS + 1):

@@ -60,7 +60,7 @@ def _multiply(b: Builder) -> None:
 
 
 def _read(b: Builder) -> None:
-    arguments, _, thread, threads, _ = b.parameters
+    arguments, _, thread, threads, *_ = b.parameters
     data, vector = b.load(arguments, POINTER), F32.times(b.target.vector_bytes // 4)
     vectors = b.constant(_FLOATS_READ // vector.lanes // _STREAMS, I64)
     sums = [Cell(b.constant(0.0, vector)) for _ in range(_STREAMS)]

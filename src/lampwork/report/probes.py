@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
-from lampwork.codegen.cpu import launcher
 from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.frame import KERNEL_PARAMETERS
+from lampwork.codegen.cpu.protocol import AFTER_BARRIER, ALONE
 from lampwork.codegen.cpu.target import host_target
 from lampwork.codegen.cpu.values import I32, I64, POINTER, VOID
-from lampwork.runtime.code_store import Function, digest, load_kernels
+from lampwork.runtime.code_store import digest, load_kernels
+from lampwork.runtime.loader import Function
 from lampwork.runtime.native import NativeProgram, Runner
 from lampwork.runtime.plan import Step
 
@@ -67,10 +68,14 @@ class _Probed(NativeProgram):
     def __init__(self, native: NativeProgram, probe: Function, around: Callable[..., None]) -> None:
         plan = native.plan
         argument = tensor_argument(len(plan.inputs) + len(plan.outputs))
-        look = Step("probe", launcher.AFTER_BARRIER | launcher.ALONE, argument)
-        # The probe's barrier stands in for the step's own.
-        steps = [step._replace(flags=step.flags & ~launcher.AFTER_BARRIER) for step in plan.steps]
-        steps = [look, *itertools.chain.from_iterable((step, look) for step in steps)]
+        steps = []
+        for step in plan.steps:
+            # The step's barrier, with what its flags tell that, comes before the probe instead.
+            steps += (
+                Step("probe", step.flags | AFTER_BARRIER | ALONE, argument),
+                step._replace(flags=step.flags & ALONE),
+            )
+        steps.append(Step("probe", AFTER_BARRIER | ALONE, argument))
         probed = NativeProgram(
             replace(plan, steps=steps, outputs=[*plan.outputs, -1]), {**native.functions, "probe": probe}
         )

@@ -16,7 +16,7 @@ def flops_of(kernel: Kernel, measure: Measure) -> int:
     core = kernel.core
     if isinstance(core, Attend):
         queries, keys = measure(core.columns.extent), measure(core.key.rows.extent)
-        steps = min(queries, keys) if core.causal else 0
+        steps = min(queries, keys) if core.op.causal else 0
         pairs = queries * keys - steps * keys + steps * (steps + 1) // 2
         width = core.key.depth.extent + core.value.rows.extent
         return 2 * pairs * measure(product([axis.extent for axis in core.batch]) * width)
