@@ -75,8 +75,18 @@ class Linker:
             compiled.update(zip(map(id, for_gpu), _gpu().compile_blocks(for_gpu, settings, watch)))
         for block in blocks:
             if id(block) not in compiled:
-                compiled[id(block)] = compile_block(block.graph, host_target(settings.cpu_target), watch)
+                compiled[id(block)] = self._for_cpu(block, watch)
         return compiled
+
+    def _for_cpu(self, block: Block, watch: Stopwatch) -> NativeProgram:
+        target = host_target(self._settings.cpu_target)
+        native = compile_block(block.graph, target, watch)
+        if self._settings.autotunes:
+            from lampwork.autotune import tune
+
+            with watch("autotune"):
+                native = tune(block.graph, target, native)
+        return native
 
     def _build(self, graph: fx.Graph, block: Block, constants: Mapping[fx.Node, torch.Tensor]) -> Executable | None:
         from lampwork.engines.executable import EngineBlock

@@ -42,9 +42,8 @@ def warn_of_unknown_modules(modules: Collection[str | type], model: torch.nn.Mod
     found = [(path, type(module)) for path, module in model.named_modules(remove_duplicate=False)]
     for name in modules:
         if isinstance(name, str) and not any(_is_named(name, *module) for module in found):
-            [nearest] = difflib.get_close_matches(
-                name, {x for path, kind in found for x in (path, kind.__name__)}, 1, 0
-            )
+            names = [path for path, _ in found] + [kind.__name__ for _, kind in found]
+            [nearest] = difflib.get_close_matches(name, names, n=1, cutoff=0)
             message = f"torch_executed_modules: the model has no module {name!r}. Did you mean {nearest!r}?"
             warnings.warn(message, LampworkWarning, stacklevel=4)
 
