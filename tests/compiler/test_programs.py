@@ -11,7 +11,7 @@ from torch import nn
 
 import lampwork
 from compiler.agreeing import agrees, assert_close, normal
-from lampwork import pipeline
+from lampwork import linking
 from lampwork.codegen.cpu import launcher, llvm
 from lampwork.codegen.cpu.functions import emit_kernel, emit_support
 from lampwork.codegen.cpu.target import target_named
@@ -25,13 +25,13 @@ from lampwork.schedule.scheduler import schedule
 @pytest.fixture
 def blocks(monkeypatch):
     """Each block that is compiled, as its graph and its program."""
-    seen, compile_block = [], pipeline.compile_block
+    seen, compile_block = [], linking.compile_block
 
     def recording(graph, target, watch):
         seen.append((graph, compile_block(graph, target, watch)))
         return seen[-1][1]
 
-    monkeypatch.setattr(pipeline, "compile_block", recording)
+    monkeypatch.setattr(linking, "compile_block", recording)
     return seen
 
 
