@@ -11,6 +11,7 @@ from torch import fx
 
 from lampwork.autodiff import randomness
 from lampwork.autodiff.halves import Halves, cut
+from lampwork.autodiff.kept import KeptCall
 from lampwork.autodiff.nodes import ancestors, aten, is_random, is_view, operand_of
 from lampwork.autodiff.replay import evaluate, gradients_of, record_joint, run_node
 from lampwork.autodiff.stages import Program
@@ -136,35 +137,23 @@ class Compiled(torch.autograd.Function):
             for node, watched in call.watched.items()
         )
         if not (is_watched or torch.is_grad_enabled() or is_intercepted()) and all(map(_is_plain, tangents)):
-            if ctx.saves and not torch._C._autograd._get_current_graph_task_keep_graph():
-                call.inputs = ()
+            if ctx.saves:
+                call.release()
             return None, None, *call.program.backward(saved, tangents)
         return None, None, *call.backward_in_pytorch(tangents)
 
 
-class _Call:
-    """What it takes to make one call again in PyTorch, for a backward pass that the compiled one can't serve."""
-
+class _Call(KeptCall):
     def __init__(self, program: TrainingProgram, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__(inputs, program.written, program.is_random)
         self.program = program
-        self.random_state = randomness.random_state() if program.is_random else None
-        # Not through `save_for_backward`, which would raise for an overwritten input even where nothing reads it.
-        self.inputs = tuple([_kept(tensor, at in program.written) for at, tensor in enumerate(inputs)])
         self.watched: dict[fx.Node, Watched] = {}
 
     def backward_in_pytorch(self, tangents: list[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-        program = self.program
-        if any(version is not None and witness._version != version for _, witness, version in self.inputs):
-            raise RuntimeError(
-                "An input of a compiled call has been modified by an inplace operation, and this backward pass needs "
-                "to make the call again, as it creates a graph or has hooks. Pass a clone of that input."
-            )
+        program, inputs = self.program, self.inputs()
         given = {program.results[at]: t for at, t in zip(program.with_tangent, tangents) if t is not None}
         if not given:
             return [None] * len(program.with_gradient)
-        with torch.enable_grad():
-            # Aliases, so that the inputs' own hooks and histories take no part.
-            inputs = [aten.alias.default(tensor) for tensor, _, _ in self.inputs]
 
         def seen(node: fx.Node, value: Any) -> Any:
             watched = self.watched.get(node)
@@ -174,18 +163,6 @@ class _Call:
             results = evaluate(program.graph, inputs, list(given), seen)
         tracked = [inputs[at] for at in program.with_gradient]
         return gradients_of(results, list(given.values()), tracked, again=torch.is_grad_enabled())
-
-
-def _kept(tensor: torch.Tensor, is_written: bool) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-    """The input with its present history, a tensor that counts writes to it, and that count now."""
-    if is_written:
-        return tensor.clone(), tensor, None
-    if tensor.requires_grad and tensor.is_leaf:
-        return tensor, tensor, tensor._version
-    # Holding the tensor itself would be a cycle once the caller adds a result to it in place.
-    detached = tensor.detach()
-    with_history = aten._unsafe_view.default(tensor, tensor.shape) if tensor.requires_grad else detached
-    return with_history, detached, None if tensor.is_inference() else tensor._version
 
 
 def _is_aliasing(node: fx.Node) -> bool:

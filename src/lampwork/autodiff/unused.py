@@ -11,17 +11,18 @@ from lampwork.autodiff.nodes import ancestors, aten, blank, call, copy_into, pla
 from lampwork.capture.trace import Graph
 
 
-def without_absent_tangents(backward: Graph, present: Sequence[bool]) -> Graph:
+def without_absent_tangents(backward: Graph, present: Sequence[bool], *, given_as_zeros: bool = False) -> Graph:
     """As in eager, an input that only those results depend on gets no gradient, and their share isn't computed.
 
-    The new graph has the same placeholders, and doesn't read the absent ones. Sizes must be fixed.
+    The new graph has the same placeholders. Unless the absent ones are `given_as_zeros`, it makes its own zeros where
+    it needs them, and sizes must be fixed.
     """
     inputs = list(backward.graph.find_nodes(op="placeholder"))
     tangents = dict(zip(inputs[len(inputs) - len(present) :], present))
     graph = fx.Graph()
     copies = {node: placeholder(graph, node) for node in inputs}
     for node, is_present in tangents.items():
-        if not is_present:
+        if not (is_present or given_as_zeros):
             spec = node.meta["spec"]
             copies[node] = call(graph, aten.fill.Scalar, (blank(graph, spec, node), 0), spec, node)
 

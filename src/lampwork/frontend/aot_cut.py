@@ -17,7 +17,7 @@ from lampwork import logs
 from lampwork.autodiff import randomness
 from lampwork.autodiff.halves import cut
 from lampwork.autodiff.joint import Joint, in_backward, only_nodes
-from lampwork.autodiff.nodes import ancestors, bytes_of, is_write, operand_of, root_of
+from lampwork.autodiff.nodes import ancestors, bytes_of, is_random, is_write, operand_of, root_of
 from lampwork.frontend.specs import annotate, spec_of
 from lampwork.settings import Budget
 
@@ -30,6 +30,9 @@ class Cut:
     backward: fx.GraphModule
     saved_bytes: int
     is_ours: bool  # and so in normal form; otherwise PyTorch's partitioner made it
+    result_count: int = 0  # of AOTAutograd's node in the autograd graph
+    tangent_places: tuple[int, ...] = ()  # for each tangent that the backward graph takes, the result that it is of
+    is_random: bool = False
 
 
 def cut_joint_module(
@@ -52,11 +55,14 @@ def cut_joint_module(
         saved = {root_of(node) for node in only_nodes(outputs[num_fwd_outputs:])}
         return Cut(forward, backward, sum(bytes_of(node) for node in saved if node.op != "placeholder"), is_ours=False)
 
+    results = module.graph.output_node().meta["desc"]
+    places = tuple(results.index(tangent.meta["desc"].output) for tangent in joint.tangents)
+    draws = any(map(is_random, module.graph.nodes))
     with torch.utils._python_dispatch._disable_current_modes():
         halves = cut(joint, budget)
     forward, backward = halves.forward.to_module(), halves.backward.to_module()
     _add_fake_values(forward, backward, num_fwd_outputs)
-    return Cut(forward, backward, halves.saved_bytes, is_ours=True)
+    return Cut(forward, backward, halves.saved_bytes, True, num_fwd_outputs, places, draws)
 
 
 def _as_joint(module: fx.GraphModule, result_count: int) -> Joint:

@@ -1,0 +1,51 @@
+"""What it takes to make a call again in PyTorch, for a backward pass that the compiled one can't serve."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+
+from lampwork.autodiff import randomness
+from lampwork.autodiff.nodes import aten
+
+
+class KeptCall:
+    def __init__(self, inputs: Sequence[Any], written: Container[int], is_random: bool) -> None:
+        self.random_state = randomness.random_state() if is_random else None
+        # Not through `save_for_backward`, which would raise for an overwritten input even where nothing reads it.
+        self._inputs: list[Any] | None = [_kept(value, at in written) for at, value in enumerate(inputs)]
+
+    def inputs(self) -> list[Any]:
+        """Aliases, so that the inputs' own hooks and histories take no part in a gradient with respect to these."""
+        if self._inputs is None:
+            raise RuntimeError(
+                "Trying to backward through a compiled call a second time. Specify retain_graph=True the first time."
+            )
+        if any(version is not None and witness._version != version for _, witness, version in self._inputs):
+            raise RuntimeError(
+                "An input of a compiled call has been modified by an inplace operation, and this backward pass needs "
+                "to make the call again, as it creates a graph or has hooks. Pass a clone of that input."
+            )
+        with torch.enable_grad():
+            return [value if witness is None else aten.alias.default(value) for value, witness, _ in self._inputs]
+
+    def release(self) -> None:
+        """Lets go of the inputs, unless the running backward pass retains its graph."""
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self._inputs = None
+
+
+def _kept(value: Any, is_written: bool) -> tuple[Any, torch.Tensor | None, int | None]:
+    """The input with its present history, a tensor that counts writes to it, and that count now."""
+    if not isinstance(value, torch.Tensor):
+        return value, None, None
+    if is_written:
+        return (copy := value.clone()), copy, None
+    if value.requires_grad and value.is_leaf:
+        return value, value, value._version
+    # Holding the tensor itself would be a cycle once the caller adds a result to it in place.
+    detached = value.detach()
+    with_history = aten._unsafe_view.default(value, value.shape) if value.requires_grad else detached
+    return with_history, detached, None if value.is_inference() else value._version
