@@ -16,7 +16,8 @@ from lampwork import logs
 from lampwork.capture.overlap import written_input_overlaps
 from lampwork.capture.trace import Graph
 from lampwork.errors import CheckFailed
-from lampwork.frontend.aot_cut import cut_joint_module
+from lampwork.frontend.aot_cut import Cut, cut_joint_module
+from lampwork.frontend.aot_node import by_present_tangents, hooking_node, require_differentiable_gradients
 from lampwork.frontend.building import build_backward, build_program
 from lampwork.frontend.dynamo_provenance import provenance_of
 from lampwork.frontend.specs import annotate
@@ -53,6 +54,8 @@ def compile_dynamo_graph(
         version.reason += "; runs in PyTorch, as it writes to an input that aliases another"
         logs.graph_breaks.info(version.reason)
         return module.forward
+    if stages.made is not None:
+        compiled = hooking_node(compiled, module, stages.made, written)
 
     def run(*inputs: Any) -> Any:
         if written and written_input_overlaps(inputs, written):
@@ -93,11 +96,11 @@ class _Stages:
         self.real_inputs = real_inputs
         self.written_inputs: frozenset[int] = frozenset()
         self.input_count = 0
-        self.is_cut_by_us = False
+        self.made: Cut | None = None
 
     def cut(self, joint: torch.fx.GraphModule, inputs: Any, **keywords: Any) -> tuple[Any, Any]:
         made = cut_joint_module(joint, inputs, self.settings.parsed_budget(), **keywords)
-        self.version.saved_bytes, self.is_cut_by_us = made.saved_bytes, made.is_ours
+        self.version.saved_bytes, self.made = made.saved_bytes, made
         self.version.backward_graph = made.backward
         return made.forward, made.backward
 
@@ -130,17 +133,17 @@ class _Stages:
     def backward(self, module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         annotate(module)
         constants = {node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
-        in_stages = self.is_cut_by_us and self.settings.bw_compiler is None
-        graph = Graph(module.graph, constants) if in_stages else module
-        with _outside_fake_mode():
-            program = build_backward(graph, self.settings, self.version, fullgraph=self.fullgraph, in_stages=in_stages)
+        assert self.made is not None
+        in_stages = self.made.is_ours and self.settings.bw_compiler is None
+
+        def build(graph: Any) -> Runner:
+            with _outside_fake_mode():
+                return build_backward(graph, self.settings, self.version, fullgraph=self.fullgraph, in_stages=in_stages)
+
+        program = by_present_tangents(build, Graph(module.graph, constants), self.made) if in_stages else build(module)
 
         def run(inputs: list[Any]) -> Any:
-            if torch.is_grad_enabled():  # AOTAutograd refuses in the other cases, and would here give no graph
-                raise RuntimeError(
-                    "create_graph=True doesn't work through a graph that Dynamo captured. Use lampwork.compile, and "
-                    "if this is it, see with LAMPWORK_LOGS=graph_breaks why the call went to Dynamo."
-                )
+            require_differentiable_gradients()
             return _without_autocast(program, inputs)
 
         return _boxed(run)
