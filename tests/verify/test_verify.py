@@ -188,6 +188,27 @@ def test_a_call_that_fails_a_check_raises_as_eager_and_the_next_is_verified(comp
     assert "aten.cos" in message_of(lambda: compiled(x, torch.tensor([0, 3])))
 
 
+@pytest.mark.parametrize(
+    "settings", [{"freeze": True}, {"precision": "bf16"}, {"precision": "int8", "freeze": True}], ids=str
+)
+def test_frozen_and_narrowed_weights_pass_and_a_fault_beside_them_does_not(settings, plant):
+    model, x = nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 32)), torch.randn(20, 64)
+    with torch.no_grad():
+        compiled = lampwork.compile(model, verify=True, **settings)
+        compiled(x)
+        compiled(x)
+        assert has_run(compiled)
+        plant("tanh", lambda y: -y)
+        compiled = lampwork.compile(model, verify=True, **settings)
+        assert re.search(r"kernel \d of \d .* for aten.tanh", message_of(lambda: compiled(x)))
+
+
+def test_precompile_verifies_before_it_returns(plant):
+    plant("cos", lambda y: y * 1.01)
+    with pytest.raises(CompilerError, match=r"aten\.cos"):
+        lampwork.precompile(lambda x: x.cos(), (torch.randn(9),), verify=True)
+
+
 def test_eager_runs_once_for_each_version(monkeypatch):
     from lampwork.verify import comparison
 

@@ -5,29 +5,39 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch import fx
+
 from lampwork.codegen.cpu.target import Target
 from lampwork.errors import CompilerError
 from lampwork.program import Program
 from lampwork.verify.comparison import find_difference
-from lampwork.verify.culprit import Compiler, name_culprit
+from lampwork.verify.culprit import Compiler, Search
 
-__all__ = ["find_difference", "name_culprit", "verified"]
-
-Runner = Callable[..., tuple[Any, ...]]
+__all__ = ["find_difference", "verified"]
 
 
 def verified(
-    program: Program, compile: Compiler, target: Target, *, precision: str | None = None, is_backward: bool = False
-) -> Runner:
-    """Runs as the program does, once it has agreed with eager on a call's inputs. If it differs, every call raises."""
-    has_agreed, fault = False, ""
+    program: Program,
+    compile: Compiler,
+    target: Target,
+    *,
+    captured: fx.GraphModule | None = None,
+    precision: str | None = None,
+    is_backward: bool = False,
+) -> Callable[..., tuple[Any, ...]]:
+    """Runs as the program does, once it has agreed with eager on a call's inputs. If it differs, every call raises.
+
+    `compile` made the program of `captured`, which may since have been frozen or given a lower precision.
+    """
+    search: Search | None = Search(captured or program.graph, program, compile, target, precision)
+    fault = None
 
     def run(*inputs: Any) -> tuple[Any, ...]:
-        nonlocal has_agreed, fault
-        if not has_agreed and not fault:
-            if difference := find_difference(program, inputs, precision):
-                fault = name_culprit(program, inputs, difference, compile, target, precision)
-            has_agreed = not difference
+        nonlocal search, fault
+        if pending := search:
+            if difference := find_difference(program, inputs, precision, pending.graph):
+                fault = pending.name_culprit(inputs, difference)
+            search = None  # and with it whatever `compile` holds
         if fault:
             raise CompilerError(
                 f"verify=True found that a compiled {'backward pass' if is_backward else 'call'} differs from eager: "

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from lampwork.program import Program
 from lampwork.verify.reference import Noise, in_pytorch, is_dense, rounding_error, widened, without_trace
@@ -23,9 +24,11 @@ _MARGIN = 6
 _NOISY_RUNS = 24
 
 
-def find_difference(program: Program, inputs: Sequence[Any], precision: str | None = None) -> str | None:
+def find_difference(
+    program: Program, inputs: Sequence[Any], precision: str | None = None, captured: fx.GraphModule | None = None
+) -> str | None:
     """Describes the first result that differs. Changes no input and no random state; raises what the program does."""
-    graph = program.graph
+    graph = captured or program.graph
     ours = list(map(_as_real, without_trace(graph, program.run, inputs)))
 
     def reference(noise: Noise | None = None) -> list[Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
@@ -24,48 +25,42 @@ from lampwork.verify.comparison import find_difference
 from lampwork.verify.reference import constant_of
 
 Compiler = Callable[[fx.GraphModule], Program]
-_MARK = Origin("the operator that differs", 0)
 
 
-def name_culprit(
-    program: Program,
-    inputs: Sequence[Any],
-    difference: str,
-    compile: Compiler,
-    target: Target,
-    precision: str | None = None,
-) -> str:
-    """Where the program, which has this difference, first goes wrong, and how."""
-    try:
-        return _bisect(program.graph, inputs, difference, compile, target, precision)
-    except Exception as error:  # a compiler that is wrong may also fail, and the difference must still be told
-        return f"{difference} (the search for its kernel failed with {error!r})"
+@dataclass(frozen=True, slots=True)
+class Search:
+    graph: fx.GraphModule
+    program: Program
+    compile: Compiler
+    target: Target
+    precision: str | None
+
+    def name_culprit(self, inputs: Sequence[Any], difference: str) -> str:
+        """Where the graph's program, which has this difference, first goes wrong, and how."""
+        try:
+            culprit, first_difference = self._bisect(inputs, difference)
+            place = _place_of(culprit.meta.get("origin"), self.program, self.target)
+        except Exception as error:  # a compiler that is wrong may also fail, and the difference must still be told
+            return f"{difference} (the search for its kernel failed with {error!r})"
+        origin = culprit.meta.get("origin")
+        line = f"{origin}{f', in {origin.module}' * bool(origin.module)}" if origin else "an unknown line"
+        return f"the first to differ is {place}, for {culprit.target} at {line}: {first_difference}"
+
+    def _bisect(self, inputs: Sequence[Any], difference: str) -> tuple[fx.Node, str]:
+        nodes = self.graph.graph.nodes
+        calls = [node for node in nodes if node.op.startswith("call_") and node.target is not operator.getitem]
+        right, wrong = 0, len(calls)  # lengths of beginnings
+        while wrong - right > 1:
+            middle = (right + wrong) // 2
+            beginning = _without(self.graph, calls[middle:])
+            if found := find_difference(self.compile(beginning), inputs, self.precision, beginning):
+                wrong, difference = middle, found
+            else:
+                right = middle
+        return calls[wrong - 1], difference
 
 
-def _bisect(
-    graph: fx.GraphModule,
-    inputs: Sequence[Any],
-    difference: str,
-    compile: Compiler,
-    target: Target,
-    precision: str | None,
-) -> str:
-    calls = [node for node in graph.graph.nodes if node.op.startswith("call_") and node.target is not operator.getitem]
-    right, wrong = 0, len(calls)  # lengths of beginnings
-    while wrong - right > 1:
-        middle = (right + wrong) // 2
-        if found := find_difference(compile(_without(graph, calls[middle:])), inputs, precision):
-            wrong, difference = middle, found
-        else:
-            right = middle
-    culprit = calls[wrong - 1]
-    origin = culprit.meta.get("origin")
-    line = f"at {origin}{f', in {origin.module}' * bool(origin.module)}" if origin else "at an unknown line"
-    place = _place_of(compile(_without(graph, [], marked=culprit)), target)
-    return f"the first to differ is {place}, for {culprit.target} {line}: {difference}"
-
-
-def _without(graph: fx.GraphModule, ending: Sequence[fx.Node], marked: fx.Node | None = None) -> fx.GraphModule:
+def _without(graph: fx.GraphModule, ending: Sequence[fx.Node]) -> fx.GraphModule:
     *nodes, output = graph.graph.nodes
     dropped = {output, *ending, *[user for node in ending for user in node.users]}
     beginning, copies = fx.Graph(), dict[fx.Node, fx.Node]()
@@ -74,25 +69,25 @@ def _without(graph: fx.GraphModule, ending: Sequence[fx.Node], marked: fx.Node |
             dropped.update(node.users)
         else:
             copies[node] = beginning.node_copy(node, copies.__getitem__)
-    if marked is not None:
-        copies[marked].meta["origin"] = _MARK
     tensors = [node for node in copies if node.op.startswith("call_") and isinstance(node.meta.get("spec"), TensorSpec)]
     beginning.output(tuple(copies[node] for node in tensors if not dropped.isdisjoint(node.users)))
     constants = {str(node.target): constant_of(graph, node) for node in graph.graph.find_nodes(op="get_attr")}
     return fx.GraphModule(constants, beginning)
 
 
-def _place_of(marked: Program, target: Target) -> str:
-    """Kernels are numbered in the order in which a call launches them, and named as `LAMPWORK_LOGS=kernels` does."""
-    blocks, launched = [step for step in marked.steps if isinstance(step, Block)], 0
+def _place_of(origin: Origin | None, program: Program, target: Target) -> str:
+    """Each operator has an origin of its own. Kernels are numbered as a call launches them, and named as in the log."""
+    blocks, launched = [step for step in program.steps if isinstance(step, Block)], 0
     for number, block in enumerate(blocks, 1):
-        compiled = marked.blocks[id(block)]
-        if any(node.origin == _MARK for node in block.graph.nodes):
+        compiled = program.blocks[id(block)]
+        if any(node.origin == origin for node in block.graph.nodes):
             if isinstance(compiled, NativeProgram):
                 launches = [step for step in schedule_block(block.graph, target).steps if isinstance(step, Launch)]
                 # An operator of several kernels has its result from the last.
-                if found := [at for at, launch in enumerate(launches) if _MARK in launch.origins]:
-                    return f"kernel {launched + found[-1] + 1} of {marked.kernels} ({compiled.plan.kernels[found[-1]]})"
+                if found := [at for at, launch in enumerate(launches) if origin in launch.origins]:
+                    return (
+                        f"kernel {launched + found[-1] + 1} of {program.kernels} ({compiled.plan.kernels[found[-1]]})"
+                    )
             return f"block {number} of {len(blocks)}"
         launched += len(compiled.plan.kernels) if isinstance(compiled, NativeProgram) else compiled.launches
     return "a step between kernels"
