@@ -128,7 +128,8 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 @lowers("log_sigmoid_forward")
 def log_sigmoid(call: Call, x: Value) -> tuple[Value, Value]:
     x = x.widen()
-    return maths.log_sigmoid(x), exp(-abs(x))
+    has_buffer = 1 not in call.wanted or call.spec(1).shape == x.shape  # on a GPU it is empty
+    return maths.log_sigmoid(x), exp(-abs(x)) if has_buffer else constant(0, x.dtype, call.spec(1).shape)
 
 
 @lowers("glu")

@@ -48,8 +48,9 @@ def softplus_backward(grad: Value, x: Value, beta: float, limit: float) -> Value
     return where(x * beta > limit, grad, grad * growth / (growth + 1))
 
 
-@elementwise("log_sigmoid_backward", 3)
-def log_sigmoid_backward(grad: Value, x: Value, decay: Value) -> Value:
+@elementwise("log_sigmoid_backward", 2)
+def log_sigmoid_backward(grad: Value, x: Value, buffer: Value) -> Value:
+    decay = exp(-abs(x))  # which the buffer holds only on a CPU
     share = decay / (1 + decay)
     return where(x < 0, 1 - share, share) * grad
 

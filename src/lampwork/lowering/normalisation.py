@@ -14,7 +14,7 @@ from lampwork.lowering.value import Value, constant, expect, where
 
 
 def _shifted(x: Value, dim: int, half_to_float: bool) -> tuple[Value, Value, list[int]]:
-    expect(x.dtype.is_float and not half_to_float, "eager raises")
+    expect(x.dtype.is_float and (x.dtype.is_half or not half_to_float), "eager raises")
     x, dims = x.widen(), reduced_dims(x, dim)
     top = x.reduce("maximum", dims, keep=True)
     return x - top, top, dims
