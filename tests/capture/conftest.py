@@ -17,7 +17,7 @@ def assert_same(got, expected):
             sizes = [dim for dim, size in enumerate(wanted.shape) if size > 1 and wanted.numel()]
             assert [leaf.stride(dim) for dim in sizes] == [wanted.stride(dim) for dim in sizes]
         else:
-            assert (type(leaf), leaf) == (type(wanted), wanted)
+            assert type(leaf) is type(wanted) and (leaf == wanted or repr(leaf) == repr(wanted) == "nan")
     assert _sharing(leaves) == _sharing(expected_leaves)
 
 

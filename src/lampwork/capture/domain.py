@@ -21,6 +21,7 @@ from lampwork.capture.interpreter.operators import read_plain
 from lampwork.capture.interpreter.sources import MISSING, Source
 from lampwork.capture.origins import is_library_file
 from lampwork.capture.recorder import NEEDS_GRADIENTS, Recorder, is_ordinary, tensors_in
+from lampwork.capture.symbolic import size_models  # noqa: F401  (it registers models)
 from lampwork.capture.symbolic.history import Policy
 from lampwork.capture.symbolic.numbers import TRACKED
 from lampwork.capture.symbolic.tracer import map_leaves

@@ -52,6 +52,7 @@ class Outline:
     floats: Sequence[Any]
     numbers: Numbers
     bindings: Mapping[Symbol, tuple[Source, str, int]]
+    bounds: Mapping[Symbol, tuple[int, int]]
     read_numbers: Mapping[Source, Any]
     result: Part
     changes: Sequence[Change]
@@ -72,6 +73,7 @@ def outline_of(
         floats=[number for number, _ in tracer.float_inputs.values()],
         numbers=tracer.numbers,
         bindings=tracer.bindings,
+        bounds=tracer.bounds,
         read_numbers=tracer.read_numbers,
         result=describer.part(result),
         changes=changes,

@@ -27,6 +27,8 @@ _RESPELLED = {
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
 }
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+_ASKING_FOR_LAYOUT = (aten.size.default, aten.stride.default, aten.numel.default)
 _PENDING: Any = object()
 
 
@@ -129,6 +131,8 @@ class Recorder(TorchDispatchMode):
     def _dispatch_symbolically(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         wrappers: dict[int, Any] = {}
         args, kwargs = self.tracer.lower((args, kwargs), wrappers)
+        if op in _ASKING_FOR_LAYOUT:  # C++ that knows nothing of symbols
+            return op(*self.tracer.pin(args), **kwargs)
         if wrappers and (traits_of(op).changes_layout or "as_strided" in op.__name__):
             raise NoRule  # a wrapper's layout can't change, and it has no offset. The caller tries again without
         result = self._record_or_give_up(op, args, kwargs) if self.is_recording else op(*args, **kwargs)
@@ -181,14 +185,12 @@ class Recorder(TorchDispatchMode):
         if len(self.trace.nodes) > _MOST_NODES:
             raise Unsupported(f"it runs more than {_MOST_NODES} operators")
         self.is_random |= traits.is_random
-        self.effect_count += traits.is_random or bool(traits.written) or op is aten.native_batch_norm.default
+        self.effect_count += traits.is_random or bool(traits.written) or op in _BATCH_NORMS
         if op is aten.lift_fresh.default:
             if self.find(tensor := self.execute(op, args, kwargs)) is None:
                 self.lift(tensor)
-        elif op is aten.native_batch_norm.default:
+        elif op in _BATCH_NORMS:
             self._batch_norm(op, args)
-        elif op.overloadpacket in (aten.cudnn_batch_norm, aten.miopen_batch_norm) and args[5]:
-            raise Unsupported(f"{op} writes its running statistics without declaring it")
         elif traits.changes_layout or op is aten.detach_.default:
             self._change_layout(op, args, kwargs)
         elif traits.written:
@@ -196,7 +198,7 @@ class Recorder(TorchDispatchMode):
         elif not value_checks.record(self, op, args, kwargs):
             nodes = self._nodes(args), self._nodes(kwargs)
             result = self.execute(op, args, kwargs)
-            twin = self.tracer.with_float_tensors(op, args, kwargs) if self.tracer.is_active else None
+            twin = self.tracer.with_float_tensors(op, args, kwargs, result) if self.tracer.is_active else None
             if twin is not None and spec_of(twin) == spec_of(result):
                 self._bind(result, self.value_of(twin))
             else:
@@ -222,10 +224,8 @@ class Recorder(TorchDispatchMode):
         is_single = isinstance(result, torch.Tensor)
         operands = tensors_in(args)
         for position, tensor in enumerate([result] if is_single else result):
-            if tensor is None:
-                continue
             if not isinstance(tensor, torch.Tensor):
-                raise Unsupported(f"{op} returns a {type(tensor).__name__}")
+                continue
             own = node if is_single else self.trace.piece(node, position)
             shared = [operand for operand in operands if torch._C._is_alias_of(operand, tensor)]
             if not shared:
@@ -337,7 +337,7 @@ class Recorder(TorchDispatchMode):
         self.trace.write(value, node)
 
     def _batch_norm(self, op: Any, args: tuple[Any, ...]) -> None:
-        """This operator writes its running statistics without declaring it."""
+        """These write their running statistics without declaring it. Only the first result reaches Python."""
         x, weight, bias, mean, variance, training, momentum, eps = args
         nodes = self._nodes(args)
         if mean is None and variance is None:
@@ -351,11 +351,20 @@ class Recorder(TorchDispatchMode):
             self._back_up([mean, variance])
             *results, new_mean, new_variance = self.apply(twin, x, weight, bias, mean, variance, True, momentum, eps)
             for tensor, twin_result in zip(self.execute(op, args, {}), results):
-                self._bind(tensor, self.value_of(twin_result))
+                self._bind_result(tensor, twin_result)
             self._store(mean, self.value_of(mean), new_mean)
             self._store(variance, self.value_of(variance), new_variance)
             return
-        self.describe(twin, args, nodes, {}, self.execute(op, args, {}))
+        if op is aten.native_batch_norm.default:
+            self.describe(twin, args, nodes, {}, self.execute(op, args, {}))
+        else:  # a vendor's, whose other results are not the twin's
+            operands = args[:3] + args[5:] if mean is None else args[:5] + args[6:]
+            self._bind_result(self.execute(op, args, {})[0], self.apply(twin, *operands)[0])
+
+    def _bind_result(self, tensor: torch.Tensor, twin_result: torch.Tensor) -> None:
+        if tensor.stride() != twin_result.stride():
+            raise Unsupported("a batch norm lays its result out unlike its functional form")
+        self._bind(tensor, self.value_of(twin_result))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -382,7 +391,9 @@ def _spec(op: Any, result: Any) -> Any:
         return spec_of(result)
     if not isinstance(result, list | tuple):
         raise Unsupported(f"{op} returns {type(result).__name__}, not tensors")
-    return tuple(None if element is None else _spec(op, element) for element in result)
+    # Attention on a GPU also gives its two lengths, which only its own derivative uses.
+    plain = (type(None), int) if "attention" in op.__name__ else type(None)
+    return tuple(None if isinstance(element, plain) else _spec(op, element) for element in result)
 
 
 def _same_random_numbers_afterwards(device: torch.device, *, enabled: bool) -> Any:

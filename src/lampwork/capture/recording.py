@@ -27,6 +27,7 @@ from lampwork.capture.weights import SameWeights, weight_positions
 from lampwork.normal_form import TensorSpec
 
 _SHAPES_SHOWN = 3
+_MANY_TENSORS = 16  # with this many weights, it pays to look at the arguments' shapes before going through the model
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,8 +150,14 @@ class Capture:
         same_weights = SameWeights({position: self.inputs[position] for position in frozen})
         self.inputs += [tensor for _, tensor in floats]
         values = [known.value for known in inputs] + [recorder.value_of(tensor) for _, tensor in floats]
-        conditions = modes.conditions(reads_autocast=domain.reads_autocast)
+        uses_gpu = any(
+            type(node.spec) is TensorSpec and node.spec.device.type != "cpu" for node in recorder.trace.nodes
+        )
+        conditions = modes.conditions(reads_autocast=domain.reads_autocast, uses_gpu=uses_gpu)
         conditions += [Condition(guard.holds, takes_leaves=True) for guard in [tensors, *[same_weights] * bool(frozen)]]
+        if (count := guards.early_leaves) and len(inputs) >= count + _MANY_TENSORS:
+            early = tensor_guards.TensorGuard(self.inputs[:count], list(specs.values())[:count])
+            conditions.append(Condition(early.holds, takes_leaves=True, is_early=True))
 
         def names() -> list[str]:
             return [source.spelled() for source in guards.leaves]

@@ -17,6 +17,7 @@ class Traits:
     is_random: bool
     changes_layout: bool  # an in-place view, such as unsqueeze_
     depends_on_data: bool  # for the sizes of its results, or for a Python value
+    scalars: tuple[str, ...]  # the arguments at which an integer is a value, not a size
     written: tuple[int | str, ...]  # the positions or keywords of the arguments that it writes
 
 
@@ -34,6 +35,7 @@ def traits_of(op: Any) -> Traits:
         is_random=torch.Tag.nondeterministic_seeded in tags,
         changes_layout=torch.Tag.inplace_view in tags,
         depends_on_data=torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
+        scalars=tuple(a.name for a in op._schema.arguments if "number" in str(a.type) or str(a.type) == "Tensor"),
         written=written,
     )
 

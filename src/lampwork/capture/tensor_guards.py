@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from lampwork.capture.interpreter.guards import Condition
 from lampwork.normal_form import TensorSpec
@@ -15,9 +16,15 @@ _DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 def is_intercepted() -> bool:
-    """Whether a dispatch mode, a function transform or the JIT tracer is waiting to see each operator."""
+    """Whether a dispatch mode, a function transform, forward-mode AD or the JIT tracer wants to see each operator."""
     C = torch._C
-    return bool(C._len_torch_dispatch_stack() or C._are_functorch_transforms_active() or C._get_tracing_state())
+    is_traced = C._len_torch_dispatch_stack() or C._are_functorch_transforms_active() or C._get_tracing_state()
+    return bool(is_traced) or _has_dual_level()
+
+
+def _has_dual_level() -> bool:
+    """Nothing about a tensor that a guard can see says that it carries a tangent."""
+    return forward_ad._current_level >= 0
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -41,6 +48,16 @@ def _modes() -> dict[str, Any]:
     }
 
 
+def _gpu_modes() -> dict[str, Any]:
+    """These choose among operators and kernels, or say which device "cuda" means."""
+    attention = [f"{kind}_sdp_enabled" for kind in ("flash", "mem_efficient", "math", "cudnn")]
+    return {
+        "torch.are_deterministic_algorithms_enabled()": torch.are_deterministic_algorithms_enabled(),
+        "torch.cuda.current_device()": torch.cuda.current_device() if torch.cuda.is_initialized() else None,
+        **{f"torch.backends.cuda.{name}()": getattr(torch.backends.cuda, name)() for name in attention},
+    }
+
+
 def _facts(tensor: Any) -> dict[str, Any]:
     if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
         return {"type({})": "not a dense tensor"}
@@ -60,22 +77,28 @@ class ModeGuard:
 
     def __init__(self) -> None:
         self._modes, self._autocast = _modes(), _autocast_state()
+        self._gpu: dict[str, Any] = {}
 
-    def conditions(self, *, reads_autocast: bool) -> list[Condition]:
+    def conditions(self, *, reads_autocast: bool, uses_gpu: bool) -> list[Condition]:
         found = [
             Condition(torch._C._is_torch_function_mode_enabled, expected=False),
+            Condition(_has_dual_level, expected=False),
             Condition(torch.is_grad_enabled, expected=self._modes["torch.is_grad_enabled()"]),
             Condition(torch.get_default_dtype, expected=self._modes["torch.get_default_dtype()"]),
         ]
         if reads_autocast or torch._C._is_any_autocast_enabled():
             found.append(Condition(lambda: _autocast_state() == self._autocast))
+        if uses_gpu:
+            self._gpu = _gpu_modes()
+            found.append(Condition(lambda: _gpu_modes() == self._gpu))
         return found
 
     def described(self) -> list[str]:
-        return [f"{name} is {value}" for name, value in self._modes.items()]
+        return [f"{name} is {value}" for name, value in (self._modes | self._gpu).items()]
 
     def explain(self) -> str | None:
-        for (name, old), new in zip(self._modes.items(), _modes().values()):
+        now = _modes() | (_gpu_modes() if self._gpu else {})
+        for (name, old), new in zip((self._modes | self._gpu).items(), now.values()):
             if old != new:
                 return f"{name} was {old}, is now {new}"
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import sys
 import types
@@ -12,8 +11,7 @@ import torch
 
 from lampwork.capture.interpreter import attributes, library_models
 from lampwork.capture.interpreter.models import Model, members, model
-from lampwork.capture.interpreter.operators import iterate, read_plain
-from lampwork.capture.symbolic.numbers import Sized
+from lampwork.capture.interpreter.operators import read_plain
 
 if TYPE_CHECKING:
     from lampwork.capture.domain import TensorInterpreter as VM
@@ -54,14 +52,14 @@ _QUERY = re.compile(r"_?(get|is|has|are|len|autocast_supported)_|_\w+_(is[A-Z_]|
 def model_for(function: Any) -> Model | None:
     kind = type(function)
     if kind is types.MethodDescriptorType or kind is types.WrapperDescriptorType:
-        return _tensor_function if function.__objclass__ is _TENSOR else None
+        return tensor_function if function.__objclass__ is _TENSOR else None
     if kind is types.BuiltinFunctionType:
         name, home = function.__name__, function.__module__ or ""
         if home in _OPERATOR_MODULES or getattr(_C._VariableFunctions, name, None) is function:
-            return _tensor_function
+            return tensor_function
         return _query if getattr(_C, name, None) is function and _QUERY.match(name) else None
     if kind is type(torch.FloatTensor):
-        return _tensor_function
+        return tensor_function
     if (
         kind.__module__ == "numpy"
         and getattr(sys.modules["numpy"], getattr(function, "__name__", ""), None) is function
@@ -85,7 +83,7 @@ def _numpy_function(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @model(torch.Tensor, table=MODELS)
-def _tensor_function(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def tensor_function(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.domain.call(function, function.__name__, args, kwargs)
 
 
@@ -111,38 +109,9 @@ def _truth(vm: VM, function: Any, tensor: Any, /) -> Any:
     """Tests only whether the value is zero, where PyTorch's own way would pin the value."""
     if vm.domain.is_leaf(tensor) and tensor.dtype is not torch.bool and tensor.numel() == 1:
         tensor = tensor != 0
-    return _tensor_function(vm, function, tensor)
+    return tensor_function(vm, function, tensor)
 
 
-@model(torch.tensor, torch.as_tensor, table=MODELS)
-def _tensor_of_data(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A tensor of symbolic integers, such as a position or a length, is filled by the program."""
-    data = args[0] if len(args) == 1 and kwargs.keys() <= {"dtype", "device"} else None
-    if type(data) is list and len(data) == 1 and type(data[0]) is Sized:
-        shape, data = (1,), data[0]
-    else:
-        shape = ()  # type: ignore[assignment]
-    if type(data) is not Sized or kwargs.get("dtype") not in (None, torch.int64, torch.float32, torch.float64):
-        return _tensor_function(vm, function, *args, **kwargs)
-    return _tensor_function(vm, torch.full, shape, data, **kwargs | {"dtype": kwargs.get("dtype") or torch.int64})
-
-
-@model(torch.Size, table=MODELS)
-def _make_size(vm: VM, cls: Any, sizes: Any = (), /) -> Any:
-    sizes = tuple(iterate(vm, sizes))
-    read_plain(vm, sizes, leaves=True, numbers=True)
-    return cls(sizes)
-
-
-@model(*members(torch.Size, "__getitem__ __add__ __radd__ __mul__ __rmul__"), table=MODELS)
-def _rearrange_size(vm: VM, method: Any, size: Any, other: Any, /) -> Any:
-    if "add" in method.__name__ and not isinstance(other, tuple):
-        return NotImplemented
-    read_plain(vm, other, leaves=True, numbers="add" in method.__name__)
-    return method(size, other)
-
-
-model(torch.Size.numel, table=MODELS)(lambda vm, _, size, /: vm.call(math.prod, (size,)))
 model(*members(torch.Size, "__repr__ __hash__"), table=MODELS)(library_models.pure)
 
 
@@ -158,13 +127,13 @@ def _tensor_split(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for places in (*args[1:2], kwargs.get("tensor_indices_or_sections")):
         if vm.domain.is_leaf(places):
             vm.domain.pin(places)
-    return _tensor_function(vm, function, *args, **kwargs)
+    return tensor_function(vm, function, *args, **kwargs)
 
 
 @model(torch._pad_packed_sequence, table=MODELS)
 def _pad_packed(vm: VM, function: Any, data: Any, batch_sizes: Any, /, *args: Any) -> Any:
     vm.domain.pin(batch_sizes)
-    padded, lengths = _tensor_function(vm, function, data, batch_sizes, *args)
+    padded, lengths = tensor_function(vm, function, data, batch_sizes, *args)
     if vm.watching:
         with vm.domain.paused():
             vm.domain.recorder.lift(lengths)  # they follow from the batch sizes
@@ -174,7 +143,7 @@ def _pad_packed(vm: VM, function: Any, data: Any, batch_sizes: Any, /, *args: An
 @model(torch.max_pool1d, table=MODELS)
 def _max_pool_1d(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Under a dispatch mode it goes through the 2-D operator, which lays its result out differently."""
-    result = _tensor_function(vm, function, *args, **kwargs)
+    result = tensor_function(vm, function, *args, **kwargs)
     return result.contiguous() if result.is_cpu and not result.requires_grad else result
 
 
@@ -185,7 +154,7 @@ def _quantile(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if vm.domain.is_leaf(shares) and shares.is_cpu and not ((shares >= 0) & (shares <= 1)).all():
         with vm.domain.paused():
             return function(*args, **kwargs)  # which raises
-    return _tensor_function(vm, function, *args, **kwargs)
+    return tensor_function(vm, function, *args, **kwargs)
 
 
 @model(_TENSOR.requires_grad_, table=MODELS)

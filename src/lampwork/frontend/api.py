@@ -56,6 +56,10 @@ def _wrap(model: Any, *, request: Request, disable: bool, inplace: bool) -> Any:
     if disable or disabled_by_environment():
         return model
     logs.configure()
+    if request.settings.torch_executed_modules and isinstance(model, torch.nn.Module):
+        from lampwork.partition.exclusions import warn_of_unknown_modules
+
+        warn_of_unknown_modules(request.settings.torch_executed_modules, model)
     if isinstance(model, torch.nn.Module) and not inplace:
         return stand_in_for(model, request)
     function = model.forward if inplace else model

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +22,8 @@ from lampwork.capture.interpreter.models import Model
 from lampwork.capture.recorder import NEEDS_GRADIENTS
 from lampwork.capture.recording import Capture
 from lampwork.capture.symbolic.history import History, Policy
-from lampwork.errors import CheckFailed, MissError
+from lampwork.collector import collecting_rarely
+from lampwork.errors import CheckFailed, LampworkWarning, MissError
 from lampwork.frontend.building import report_internal_error
 from lampwork.frontend.native import HOT, NativeVersion, Stopped
 from lampwork.frontend.request import Request
@@ -65,6 +67,7 @@ class Dispatcher:
         self._handed_over: dict[bool, tuple[str, bool | None]] = {}
         self._history = History()
         self._captures = self._wasted = 0  # the second counts the versions evicted without ever having run
+        self._evictions = 0
         self._second_chances = 2
         self._meets_gradients = False
         if not SUPPORTED:
@@ -104,12 +107,12 @@ class Dispatcher:
         has_room = len(shelf.versions) < self.request.settings.recompile_limit
         if has_room and torch.is_grad_enabled() not in self._handed_over:
             lock = _capturing
-            with contextlib.ExitStack() as held:
+            with ExitStack() as held:
                 if lock.acquire(blocking=False):
                     held.callback(lock.release)
                     logs.recompiles.info("%s: %s", self._name(), _HOT)
                     static = Policy(allows_symbols=False, freezes=self.request.settings.freeze)
-                    return self._capture(_HOT, static, held.close, args, kwargs)
+                    return self._capture(_HOT, static, held, args, kwargs)
         else:
             symbolic.looks_for_hot_sizes = False
         return self.call(args, kwargs)
@@ -142,21 +145,21 @@ class Dispatcher:
         lock = _capturing
         if not lock.acquire(timeout=_PATIENCE_SECONDS):
             return self.function(*args, **kwargs)
-        with contextlib.ExitStack() as held:
+        with ExitStack() as held:
             held.callback(lock.release)
             if self.shelf is tried and torch.is_grad_enabled() not in self._handed_over:
                 reason = failed_check or self._explain(args, kwargs)
                 if self._make_room(reason):
-                    return self._capture(reason, self._policy(), held.close, args, kwargs)
+                    return self._capture(reason, self._policy(), held, args, kwargs)
         return self.call(args, kwargs)
 
     def _may_compile(self) -> bool:
         return self.request.settings.on_miss == "compile" or self.is_precompiling
 
-    def _refuse(self, failed_check: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _refuse(self, reason: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_error = self.request.settings.on_miss == "error"
         if is_error or logs.recompiles.isEnabledFor(logging.INFO):
-            reason = failed_check or (self._explain(args, kwargs) if self.shelf.versions else "there is none")
+            reason = reason or (self._explain(args, kwargs) if self.shelf.versions else "there is none")
             if is_error:
                 raise MissError(
                     f"no version of {self._name()} serves this call: {reason}. Give lampwork.precompile an example or "
@@ -179,10 +182,12 @@ class Dispatcher:
     def _policy(self) -> Policy:
         dynamic = self.request.dynamic
         has_had_its_static_versions = self._captures >= _STATIC_FIRST and not self.is_precompiling
+        follows_sizes = has_had_its_static_versions if dynamic is None else dynamic
         return Policy(
             self._history,
             allows_symbols=self._can_use_symbols(),
-            follows_changes=has_had_its_static_versions if dynamic is None else dynamic,
+            follows_numbers=follows_sizes or self._evictions > 0,
+            follows_sizes=follows_sizes,
             frees_arguments=bool(dynamic),
             marked=self.request.ranges,
             freezes=self.request.settings.freeze,
@@ -209,16 +214,26 @@ class Dispatcher:
         idlest = min(removable, key=lambda n: (n.record.calls - n.calls_at_last_eviction, n.record.dynamic))
         logs.recompiles.info("%s: recompile_limit was reached, so the least used version is dropped", self._name())
         self._wasted += not idlest.record.calls
+        self._evictions += 1
+        if self._evictions == 2 * limit:
+            warnings.warn(
+                f"{self._name()} keeps being compiled again, as its calls need more than recompile_limit ({limit}) "
+                f"versions. This time {reason}. Raise the limit, or allow dynamic sizes.",
+                LampworkWarning,
+                stacklevel=5,
+            )
         self._drop(idlest)
         for native in removable:
             native.calls_at_last_eviction = native.record.calls
         return True
 
     def _capture(
-        self, reason: str, policy: Policy, unlock: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, reason: str, policy: Policy, held: ExitStack, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         started, grad_mode, key, result = time.perf_counter(), torch.is_grad_enabled(), key_of(args, kwargs), None
-        capture = Capture(NESTED_MODELS, unlock, policy)  # unseen code may wait for a thread that wants to capture
+        held.enter_context(collecting_rarely())
+        # On giving up it lets go of all this, as unseen code may run for long, or wait for a thread that must capture.
+        capture = Capture(NESTED_MODELS, held.close, policy)
         try:
             result = capture.watch(self.function, self.signed, args, kwargs)
             try:
@@ -249,7 +264,7 @@ class Dispatcher:
         is_wanted_now = self.is_precompiling or request.settings.require_full_compilation
         # One that needs gradients is built by its next call, when eager's saved tensors have been freed.
         if is_wanted_now or (not native.needs_gradients and native.check(self.function, args, kwargs) is not None):
-            with contextlib.suppress(CheckFailed):
+            with suppress(CheckFailed):
                 native.build(inputs)
         self._captures += 1
         self.shelf = Shelf((native, *self.shelf.versions))
@@ -270,6 +285,8 @@ class Dispatcher:
 
     def _through_dynamo(self, reason: str, dynamic: bool | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (route := self.dynamo.get(dynamic)) is None:
+            if not self._may_compile():
+                return self._refuse(reason, args, kwargs)
             from lampwork.frontend.dynamo_route import DynamoRoute
 
             route = self.dynamo.setdefault(dynamic, DynamoRoute(self.function, self.request, dynamic, self.records))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, UserError
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 
 from lampwork.errors import GraphBreakError, LampworkError, MissError
 from lampwork.frontend import bridge
@@ -71,8 +71,10 @@ class DynamoRoute:
             self._compiler.errors.clear()
             if isinstance(error.inner_exception, LampworkError):
                 raise error.inner_exception from error.inner_exception.__cause__
-            raise
-        except (Unsupported, UserError) as error:
+            if self._request.backend is not None:
+                raise
+            raise _graph_break(reason, error.inner_exception) from error  # AOTAutograd could not trace it
+        except TorchDynamoException as error:
             raise _graph_break(reason, error) from error
 
     def call_without_compiling(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,6 +90,8 @@ class DynamoRoute:
 
 def require_one_graph(function: Callable[..., Any], reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Raises unless Dynamo can make one graph of the call. It only traces: nothing of the call runs."""
+    global has_been_used
+    has_been_used = True
 
     def probe(*args: Any, **kwargs: Any) -> Any:
         # The extra tensor makes sure that there is a graph, which runs, and stops us, before any side effect.
@@ -166,6 +170,6 @@ def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _graph_break(reason: str, error: Exception) -> GraphBreakError:
     return GraphBreakError(
-        f"fullgraph=True, but this call can't be one graph: {reason}. Dynamo says: {str(error).splitlines()[0]}. "
+        f"fullgraph=True, but this call can't be one graph: {reason}. Dynamo says: {(str(error) or repr(error)).splitlines()[0]}. "
         "Move that code out of the compiled function, or drop fullgraph=True."
     )

@@ -14,6 +14,7 @@ from lampwork import logs
 from lampwork.capture.overlap import written_input_overlaps
 from lampwork.capture.recording import Recording
 from lampwork.capture.trace import Graph, Unsupported
+from lampwork.collector import collecting_rarely
 from lampwork.errors import CheckFailed, CompilerError
 from lampwork.frontend import foreign, training
 from lampwork.frontend.building import build_program
@@ -51,9 +52,14 @@ class NativeVersion:
         self._request = request
         self.run: Callable[[list[Any], list[Any]], Any] = self._build_and_run
 
+    @property
+    def is_built(self) -> bool:
+        return self._recording is None
+
     def _build_and_run(self, inputs: list[Any], kept: list[Any]) -> Any:
         try:
-            self.build(inputs)
+            with collecting_rarely():
+                self.build(inputs)
         except CheckFailed as error:
             return Stopped(error.label)
         return Stopped(None) if self.obstacle else self.run(inputs, kept)

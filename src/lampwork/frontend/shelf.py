@@ -10,17 +10,31 @@ import torch
 from lampwork.frontend.native import NativeVersion
 
 _EXACT = (int, bool, str, type(None))
+_CONTAINERS = (dict, list, tuple)
 _FEW = 2  # trying this many is no slower than working out the key
+_MOST_ELEMENTS = 16
+
+
+class _Inner(tuple[Any, ...]):
+    """The shapes in a container. Only a hint, as a call may have read none of those tensors."""
 
 
 def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """What a static version's guards fix of its arguments, as far as that can be had cheaply."""
     return tuple(
         [
-            value.shape if type(value) is torch.Tensor and not value.is_nested else type(value) in _EXACT and value
+            value.shape if type(value) is torch.Tensor and not value.is_nested else _part_of_key(value)
             for value in (*args, *kwargs.values())
         ]
     )
+
+
+def _part_of_key(value: Any) -> Any:
+    cls = type(value)
+    if cls in _CONTAINERS and len(value) <= _MOST_ELEMENTS:
+        elements = value.values() if cls is dict else value
+        return _Inner([item.shape for item in elements if type(item) is torch.Tensor and not item.is_nested])
+    return cls in _EXACT and value
 
 
 class Shelf:
@@ -28,11 +42,22 @@ class Shelf:
 
     def __init__(self, versions: Iterable[NativeVersion] = ()) -> None:
         self.versions = tuple(versions)  # newest first
-        self._symbolic = tuple(version for version in self.versions if version.record.dynamic)
-        static = [version for version in self.versions if not version.record.dynamic]
-        self._by_key = {key: (*[v for v in static if v.key == key], *self._symbolic) for key in {v.key for v in static}}
-        self.few = (*static, *self._symbolic) if len(self.versions) <= _FEW else ()
+        symbolic = [version for version in self.versions if version.record.dynamic]
+        static: dict[Any, list[NativeVersion]] = {}
+        for version in self.versions:
+            if not version.record.dynamic:
+                static.setdefault(version.key, []).append(version)
+        hinted = [version for key, group in static.items() if _Inner in map(type, key) for version in group]
+        self._others = (*symbolic, *hinted)
+        self._by_key = {key: _in_order(group, self._others) for key, group in static.items()}
+        every_static = [version for group in static.values() for version in group]
+        self.few = _in_order(every_static, symbolic) if len(self.versions) <= _FEW else ()
 
     def candidates(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[NativeVersion, ...]:
-        """The versions that might serve a call, static ones first."""
-        return self._by_key.get(key_of(args, kwargs), self._symbolic)
+        """The versions that might serve a call, in the order in which to try them."""
+        return self._by_key.get(key_of(args, kwargs), self._others)
+
+
+def _in_order(static: list[NativeVersion], others: Iterable[NativeVersion]) -> tuple[NativeVersion, ...]:
+    """A static version is the fastest, but isn't worth building for a call that a symbolic one can serve."""
+    return tuple(dict.fromkeys([*(version for version in static if version.is_built), *others, *static]))

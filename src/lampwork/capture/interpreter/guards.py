@@ -23,6 +23,7 @@ class Condition(NamedTuple):
     test: Callable[..., Any]
     takes_leaves: bool = False
     expected: object = True
+    is_early: bool = False  # it is tested right after the arguments, so it is given only their leaves
 
 
 class Constants:
@@ -57,7 +58,11 @@ class Guards:
     def __init__(self, ledger: Ledger, leaves: Iterable[Source], wanted: Iterable[Source]) -> None:
         ledger.separate_written_objects()
         # What is known of classes comes first: it is why the steps from their instances run none of the user's code.
-        self._roots = sorted(ledger.roots, key=lambda root: (s.CONSTANT, s.ARGUMENT, s.QUERY).index(root.step))
+        # The arguments come next, as they are what most often tells one version from another.
+        classes = [root for root in ledger.roots if root.step is s.CONSTANT]
+        arguments = [root for root in ledger.roots if root.is_under_argument()]
+        others = [root for root in ledger.roots if root.step is not s.CONSTANT and root not in arguments]
+        self._roots = classes + arguments + others
         self._aliases = ledger.aliases
         self._distinct = list(ledger.distinct.values()) if len(ledger.distinct) > 1 else []
         self._is_leaf = set(leaves)
@@ -66,7 +71,9 @@ class Guards:
         self.kept: list[Source] = []
         self.constants = Constants()
         self._functions: dict[str, str] = {}
-        self._lines = [line for root in self._roots for line in self._visit(root, "", 0)]
+        self._early_lines = [line for root in classes + arguments for line in self._visit(root, "", 0)]
+        self.early_leaves = len(self.leaves)
+        self._lines = [line for root in others for line in self._visit(root, "", 0)]
 
     def compile(
         self, conditions: Sequence[Condition] = (), last: Sequence[str] = ()
@@ -77,14 +84,15 @@ class Guards:
             addresses = ", ".join(f"id(K[{position[source]}])" for source in self._distinct)
             lines.append(f"if len({{{addresses}}}) != {len(self._distinct)}: return")
         first: list[str] = []
-        for test, takes_leaves, expected in conditions:
+        early = self._early_lines
+        for test, takes_leaves, expected, is_early in conditions:
             line = f"if {name(test)}({'*L' * takes_leaves}) is not {name(expected)}: return"
-            (lines if takes_leaves else first).append(line)
+            (early if is_early else lines if takes_leaves else first).append(line)
         text = [f"def {function}(v0, L, K):\n {body}\n return True" for body, function in self._functions.items()]
         text += ["def check(function, args, kwargs):", " L = []; K = []", " try:"]
-        text += [f"  {line}" for line in [*first, *lines, *last]]
+        text += [f"  {line}" for line in [*first, *early, *lines, *last]]
         text += [" except Exception: return", " return L, K"]
-        self._lines, self._functions = [], {}
+        self._early_lines, self._lines, self._functions = [], [], {}
         check: Callable[..., Any] = self.constants.define("\n".join(text), "check")
         return check
 

@@ -7,9 +7,21 @@ from typing import Any
 
 import torch
 
+_WIDE = (torch.float32, torch.float64)
+_HALF = (torch.float16, torch.bfloat16)
+
 
 def _scaled(operand: Any, factor: Any) -> Any:
     return operand if type(factor) is int and factor == 1 else operand * factor
+
+
+def _clamp(x: torch.Tensor, low: Any = None, high: Any = None) -> torch.Tensor:
+    x = x if low is None else x.clamp_min(low)
+    return x if high is None else x.clamp_max(high)
+
+
+def _full(size: list[int], value: torch.Tensor, **options: Any) -> torch.Tensor:
+    return value.new_empty(size).copy_(value)
 
 
 _FORMS: dict[str, Callable[..., Any]] = {
@@ -21,12 +33,35 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, y, z, value=1: x + _scaled(y, value) * z,
     "addcdiv": lambda x, y, z, value=1: x + _scaled(y, value) / z,
     "lerp": torch.lerp,
+    "clamp": _clamp,
+    "leaky_relu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
+    **dict.fromkeys(["fill", "full_like"], lambda x, value, **options: torch.empty_like(x, **options).copy_(value)),
+    "full": _full,
+    "new_full": lambda x, size, value, **options: _full(size, value),
+    "scalar_tensor": lambda value, **options: value.clone(),
     **{name: getattr(torch, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "clamp_min", "clamp_max")},
 }
+_COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
 
-def form_with_tensors(op: Any, operand: Any) -> Callable[..., Any] | None:
-    """The same arithmetic with tensors for numbers. In half precision a number is kept wider than any tensor."""
-    is_wide = isinstance(operand, torch.Tensor) and operand.dtype in (torch.float32, torch.float64)
-    return _FORMS.get(op.overloadpacket.__name__) if is_wide else None
+def form_with_tensors(
+    op: Any, operands: list[torch.Tensor], result: torch.Tensor
+) -> tuple[Callable[..., Any], torch.dtype] | None:
+    """The same arithmetic with tensors for numbers, and the type in which eager takes those numbers."""
+    name = op.overloadpacket.__name__
+    if name not in _FORMS or result.device.type == "meta":
+        return None
+    form, dtype = _FORMS[name], result.dtype
+    if name in _COMPARISONS:
+        dtype = operands[0].dtype
+    if dtype in _WIDE:
+        return form, dtype
+    if dtype in _HALF and name in ("mul", "div") and len(operands) == 1:  # these keep the number in single precision
+        return lambda x, y, **options: form(x.float(), y, **options).to(dtype), torch.float32
+    return None
+
+
+def fits(number: float, dtype: torch.dtype) -> bool:
+    """Eager refuses to fill or clamp with a finite number that the type can't hold."""
+    return not torch.finfo(dtype).max < abs(number) < float("inf")

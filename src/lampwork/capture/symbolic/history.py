@@ -28,7 +28,8 @@ class Policy:
 
     history: History = field(default_factory=History)
     allows_symbols: bool = True  # at all, so for the dimensions that the user marked
-    follows_changes: bool = False  # whatever differs from an earlier capture becomes a symbol
+    follows_numbers: bool = False  # a Python number that differs from an earlier capture's becomes a symbol
+    follows_sizes: bool = False  # so does such a size
     frees_arguments: bool = False  # so does every size of a tensor among the arguments
     marked: Mapping[str, Any] = field(default_factory=dict)  # by argument name, the dimensions that must be symbols
     freezes: bool = False  # the program may keep copies of the weights

@@ -185,7 +185,7 @@ class Numbers:
             for argument in args:
                 self.fix(argument)
             raise
-        if result is NotImplemented:
+        if result is NotImplemented or TRACKED.isdisjoint(map(type, args)):
             return result
         if (
             getattr(function, "__objclass__", None) is int

@@ -137,6 +137,17 @@ def _attention(n: Numbers, query: Spec, key: Spec, value: Spec, *rest: Any, attn
     return list(query.shape), list(query.shape[:3])
 
 
+@_rule("_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention")
+@_rule("_scaled_dot_product_cudnn_attention")
+def _gpu_attention(n: Numbers, query: Spec, key: Spec, value: Spec, *rest: Any) -> Any:
+    """Its other results are for its derivative alone, and a call that needs one has fixed sizes."""
+    n.pin(value.shape[3])
+    mask = next((argument for argument in rest if isinstance(argument, Spec)), None)
+    _same(n, key.shape[:3], value.shape[:3])
+    _attention(n, query, key, key, attn_mask=mask)
+    return ([*query.shape[:3], value.shape[3]],)
+
+
 def _pin_parameters(n: Numbers, *parameters: Any) -> None:
     n.pin(*[size for parameter in parameters if isinstance(parameter, Spec) for size in parameter.shape])
 
@@ -148,6 +159,9 @@ def _layer_norm(n: Numbers, x: Spec, normalised: Shape, weight: Any, bias: Any, 
         _same(n, shape, normalised)
     statistics = [*x.shape[:outer], *[1] * len(normalised)]
     return list(x.shape), statistics, statistics
+
+
+_rule("_fused_rms_norm")(lambda n, x, normalised, weight, eps: _layer_norm(n, x, normalised, weight, None, eps)[:2])
 
 
 @_rule("_native_batch_norm_legit _native_batch_norm_legit_no_training _native_batch_norm_legit_functional")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lampwork.capture.interpreter.sources import Source
-from lampwork.capture.schemas import with_defaults
+from lampwork.capture.schemas import traits_of, with_defaults
 from lampwork.capture.symbolic import stand_ins
-from lampwork.capture.symbolic.floats import form_with_tensors
+from lampwork.capture.symbolic.floats import fits, form_with_tensors
 from lampwork.capture.symbolic.history import Policy
 from lampwork.capture.symbolic.numbers import TRACKED, Numbers, Sized, Varying, plain, same_float
 from lampwork.capture.symbolic.shape_rules import KEYWORDS, rule_for
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from lampwork.capture.recorder import Recorder
 
 _CAST = torch.ops.aten._to_copy.default
+_INT64 = 1 << 62
+_GREATEST = {torch.uint8: 255, torch.int8: 127, torch.int16: 32767, torch.int32: (1 << 31) - 1, torch.float16: 65504}
 _SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -70,7 +72,7 @@ class Tracer:
         free.update(dim % tensor.dim() for dim in self.marked.get(id(tensor), ()) if tensor.dim())
         if policy.frees_arguments and source.is_under_argument() and not isinstance(tensor, torch.nn.Parameter):
             free.update(range(tensor.dim()))
-        if policy.follows_changes:
+        if policy.follows_sizes:
             free.update(dim for old in earlier for dim, size in enumerate(spec.shape) if old.shape[dim] != size)
         free = {dim for dim in free - set(marks.get("_dynamo_static_indices", ())) if tensor.size(dim) > 1}
         if not free or not policy.allows_symbols or not tensor.numel():
@@ -105,7 +107,7 @@ class Tracer:
         """A symbolic stand-in for an int or float from before the call, or None if it is to be guarded by value."""
         earlier = self.policy.history.observe(source.place(), value)
         has_changed = any(type(old) is type(value) and old != value for old in earlier)
-        if not (has_changed and self.policy.follows_changes and self.policy.allows_symbols and abs(value) < 1 << 62):
+        if not (has_changed and self.policy.follows_numbers and self.policy.allows_symbols and abs(value) < 1 << 62):
             return None
         self.is_active = True
         number = self.read_numbers[source] = self.numbers.new_number(value)
@@ -186,15 +188,15 @@ class Tracer:
 
     # Operators
 
-    def with_float_tensors(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    def with_float_tensors(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         """Records an operator whose float operand is symbolic, in a form that takes it as an input, if it has one."""
-        tensors = [
-            argument for argument in args if isinstance(argument, torch.Tensor) and argument.dtype is not torch.bool
-        ]
-        if Varying not in map(type, (*args, *kwargs.values())) or len({tensor.dtype for tensor in tensors}) != 1:
+        floats = [number for number in (*args, *kwargs.values()) if type(number) is Varying]
+        if not floats or not isinstance(result, torch.Tensor):
             return None
-        if (form := form_with_tensors(op, tensors[0])) is None or not tensors[0].is_cpu:
+        found = form_with_tensors(op, [argument for argument in args if isinstance(argument, torch.Tensor)], result)
+        if found is None or not all(self.numbers.compute(fits, number, found[1]) for number in floats):
             return None
+        form, dtype = found
 
         def as_tensor(number: Any) -> Any:
             if type(number) is not Varying:
@@ -202,9 +204,10 @@ class Tracer:
             if number.name not in self.float_inputs:
                 self.float_inputs[number.name] = number, torch.scalar_tensor(float(number), dtype=torch.float64)
                 self.recorder.add_input(self.float_inputs[number.name][1])
-            return self.recorder.apply(_CAST, self.float_inputs[number.name][1], dtype=tensors[0].dtype)
+            place = {} if result.is_cpu else {"device": result.device}
+            return self.recorder.apply(_CAST, self.float_inputs[number.name][1], dtype=dtype, **place)
 
-        return self.recorder.expand(form, *map(as_tensor, args), **map_leaves(as_tensor, kwargs))  # type: ignore[no-any-return]
+        return self.recorder.expand(form, *map(as_tensor, args), **map_leaves(as_tensor, kwargs))
 
     def result_spec(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], static: Any) -> Any:
         """The spec of an operator's result, given its arguments as nodes, and the spec of the real result."""
@@ -224,11 +227,28 @@ class Tracer:
         keywords = {name: value for name, value in map_leaves(describe, kwargs).items() if name in KEYWORDS}
         if not found:
             return static
+        self._bound_scalars(op, args, kwargs, [*found, *described, static])
         try:
             return self._by_rule(op, described, keywords, static)
         except (NoRule, ArithmeticError, AttributeError, IndexError, TypeError):  # the last for forms no rule expects
             self.pin((args, kwargs))
             return static
+
+    def _bound_scalars(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], specs: list[Any]) -> None:
+        """Eager wraps or refuses an integer that the tensors' type can't hold, so only those that fit are followed."""
+        given = dict(zip([argument.name for argument in op._schema.arguments], args)) | kwargs
+        for name in traits_of(op).scalars:
+            if type(number := given.get(name)) is Sized:
+                most = min(
+                    [_GREATEST.get(spec.dtype, _INT64) for spec in specs if type(spec) is TensorSpec] or [_INT64]
+                )
+                if most == _INT64 and isinstance(number.formula, Symbol):
+                    continue  # every symbol is within that
+                least = 0 if most == _GREATEST[torch.uint8] else -most
+                if not (
+                    self.numbers.test("le", number.formula, most) and self.numbers.test("ge", number.formula, least)
+                ):
+                    self.numbers.fix(number)
 
     def _by_rule(self, op: Any, args: list[Any], keywords: dict[str, Any], static: Any) -> Any:
         is_single = isinstance(static, TensorSpec)
