@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import itertools
-import math
-from collections.abc import Iterator, Mapping
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from lampwork.capture.recording import companions, positional_names
-from lampwork.errors import SettingsError
+from lampwork import normal_form
+from lampwork.capture.recording import positional_names
+from lampwork.errors import LampworkError, LampworkWarning, SettingsError
 from lampwork.frontend import api
 from lampwork.frontend.dispatcher import Dispatcher
-from lampwork.frontend.request import Ranges
-from lampwork.settings import unknown
+from lampwork.frontend.examples import (
+    Example,
+    Fillings,
+    Resizer,
+    as_example,
+    copied,
+    filled,
+    fillings_of,
+    is_mask,
+    leaves_of,
+    without_expansion,
+)
+from lampwork.frontend.native import NativeVersion
 
-# One call may only set something up, and one more may find that Dynamo must take over.
-_MOST_CALLS = 3
-
-
-class Example:
-    """The arguments of one call."""
-
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        self.args, self.kwargs = args, kwargs
+# One call may only set something up, one more may find that Dynamo must take over, and the last runs the program.
+_MOST_CALLS = 4
+_MOST_PATCHES = 8  # versions for the sizes in a range that the typical ones leave out
+BRANCH = re.compile(r" was (True|False) at ")  # in the wording of a check that can only go two ways
 
 
 def precompile(model: Any, *examples: Any, **arguments: Any) -> Any:
@@ -38,83 +43,131 @@ def precompile(model: Any, *examples: Any, **arguments: Any) -> Any:
     """
     if not examples:
         raise SettingsError("precompile needs at least one example, such as precompile(model, (x,))")
-    calls = [_as_example(example) for example in examples]
+    calls = [copied(as_example(example)) for example in examples]
     compiled = api.compile(model, **arguments)
-    if (function := api.compiled_function(compiled)) is None:  # compiling is disabled
-        return compiled
-    dispatcher = function._dispatcher
-    dispatcher.is_precompiling = True
-    try:
-        with torch.random.fork_rng(devices=_gpus()), _restoring_buffers(model, dispatcher):
-            for example in calls:
-                for variant in _variants(example, dispatcher.request.ranges, positional_names(dispatcher.signed)):
-                    _prepare(compiled, dispatcher, variant)
-    finally:
-        dispatcher.is_precompiling = False
-    for record in dispatcher.records:
-        record.calls = 0
+    if (function := api.compiled_function(compiled)) is not None:  # or else compiling is disabled
+        _Precompiler(function._dispatcher, compiled).run(calls)
     return compiled
 
 
-def _as_example(given: Any) -> Example:
-    if isinstance(given, Example):
-        return given
-    if isinstance(given, Mapping):
-        return Example(**given)
-    if isinstance(given, tuple):
-        return Example(*given)
-    raise SettingsError(
-        f"an example must be a tuple of arguments, a mapping of keyword arguments or a lampwork.Example, not a "
-        f"{type(given).__name__}. For one argument, write (x,)."
-    )
+def precompile_again(earlier: Dispatcher) -> Dispatcher:
+    """The same examples, for the model and the grad mode as they are now."""
+    dispatcher = Dispatcher(earlier.function, earlier.request, earlier.signed)
+    _Precompiler(dispatcher, lambda *args, **kwargs: dispatcher.call(args, kwargs)).run(earlier.examples)
+    return dispatcher
 
 
-def _prepare(compiled: Any, dispatcher: Dispatcher, example: Example) -> None:
-    for _ in range(_MOST_CALLS):
-        args, kwargs = _copied(example)
-        if dispatcher.serves(args, kwargs):
-            return
-        before = sum(record.calls for record in dispatcher.records)
-        compiled(*args, **kwargs)
-        if sum(record.calls for record in dispatcher.records) > before:
-            return
+class _Precompiler:
+    def __init__(self, dispatcher: Dispatcher, compiled: Callable[..., Any]) -> None:
+        self._dispatcher, self._compiled = dispatcher, compiled
+        self._ranges = dispatcher.request.ranges
+        owner = getattr(dispatcher.function, "__self__", dispatcher.function)
+        self._module = owner if isinstance(owner, torch.nn.Module) else None
 
+    def run(self, examples: Sequence[Example]) -> None:
+        dispatcher, names = self._dispatcher, positional_names(self._dispatcher.signed)
+        Resizer.check_names(examples, self._ranges, names)
+        resizers = [Resizer(example, self._ranges, names) for example in examples]
+        dispatcher.examples, dispatcher.is_precompiling = list(examples), True
+        try:
+            with torch.random.fork_rng(devices=_gpus()), _restoring_tensors(self._module, dispatcher):
+                branches = [self._branches(example) for example in examples]
+                with self._mode_for_ranges():
+                    for resizer, ways in zip(resizers, branches):
+                        for fillings in ways:
+                            self._cover(resizer, fillings)
+        finally:
+            dispatcher.is_precompiling = False
+        for record in dispatcher.records:
+            record.calls = 0
 
-def _copied(example: Example) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    given = (example.args, example.kwargs)
-    leaves = tree_leaves(given)
-    # Models are shared, and `deepcopy` refuses a tensor that autograd computed.
-    known: dict[int, Any] = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.nn.Module)}
-    known |= {id(leaf): leaf.clone() for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_leaf}
-    return copy.deepcopy(given, known)
+    def _serve(self, example: Example, *, is_static: bool = False) -> NativeVersion | None:
+        """Calls until a program has run, and gives its version unless that is Dynamo's."""
+        dispatcher = self._dispatcher
+        for _ in range(_MOST_CALLS):
+            call = copied(example)
+            for tensor in leaves_of(call) if is_static and self._ranges else ():
+                if isinstance(tensor, torch.Tensor):
+                    tensor._dynamo_static_indices = set(range(tensor.dim()))  # type: ignore[attr-defined]
+            before = {record: record.calls for record in dispatcher.records}
+            self._compiled(*call.args, **call.kwargs)
+            if ran := [record for record in dispatcher.records if record.calls > before.get(record, 0)]:
+                return next((native for native in dispatcher.shelf.versions if native.record is ran[0]), None)
+        return None
 
+    def _branches(self, example: Example) -> list[Fillings]:
+        """Builds the example's versions. Gives a way to fill its masks for each path that they can send Python down."""
+        if (dense := without_expansion(example)) is not None:
+            self._serve(dense, is_static=True)
+        own = self._serve(example, is_static=True)
+        ways: dict[NativeVersion | None, Fillings] = {}
+        for fillings in fillings_of(self._steering_masks(own, example) if own else []):
+            try:
+                ways.setdefault(self._serve(filled(example, fillings), is_static=True), fillings)
+            except LampworkError:
+                raise
+            except Exception:  # the model refuses such a mask, so there is nothing to cover
+                continue
+        ways.setdefault(own, {})
+        return list(ways.values())
 
-def _variants(example: Example, ranges: Ranges, names: tuple[str, ...]) -> Iterator[Example]:
-    """The example, then at a typical size within the ranges, then at each of their corners.
+    def _steering_masks(self, native: NativeVersion, example: Example) -> list[int]:
+        """The positions, among the example's leaves, of the masks on which a branch depends."""
+        graph = native.graph.graph
+        checks = graph.find_nodes(op="call_function", target=normal_form.check)
+        steering = {check for check in checks if BRANCH.search(native.checks[check.args[1]])}
+        for node in reversed(graph.nodes) if steering else ():
+            if node in steering:
+                steering.update(node.all_input_nodes)
+        found = native.check(self._dispatcher.function, example.args, example.kwargs) if steering else None
+        inputs = zip(graph.find_nodes(op="placeholder"), found[0] if found else ())
+        used = {id(value) for node, value in inputs if node in steering and isinstance(value, torch.Tensor)}
+        return [position for position, leaf in enumerate(leaves_of(example)) if id(leaf) in used and is_mask(leaf)]
 
-    Size 1 has a version of its own, and the model's own conditions on sizes may call for others.
-    """
-    yield example
-    given = dict(zip(names, example.args)) | example.kwargs
-    # Dimensions with the same number, range and size in the example, such as those of ids and their mask, move as one.
-    axes: dict[tuple[int, tuple[int, int], int], list[str]] = {}
-    for name, dims in ranges.items():
-        if name not in given:
-            raise unknown("argument in dynamic", name, given or ["(the example has no named arguments)"])
-        tensor = given[name]
-        for dim, bounds in dims.items():
-            if not isinstance(tensor, torch.Tensor) or not -tensor.dim() <= dim < tensor.dim() or not tensor.numel():
-                raise SettingsError(f"dynamic names dimension {dim} of {name}, which the example doesn't have")
-            axes.setdefault((dim % tensor.dim(), bounds, tensor.size(dim)), []).extend(companions(name, given, ranges))
-    typical = [[1] * (low == 1) + [max(math.isqrt(low * high), min(2, high))] for _, (low, high), _ in axes]
-    corners = [sorted({low, min(max(low, 2), high), high}) for _, (low, high), _ in axes]
-    for sizes in itertools.chain(itertools.product(*typical), itertools.product(*corners)) if axes else ():
-        resized = dict(given)
-        for ((dim, _, old), members), size in zip(axes.items(), sizes):
-            for name in set(members):
-                resized[name] = resized[name].index_select(dim, torch.arange(size, device=resized[name].device) % old)
-        args = [resized[names[at]] if at < len(names) else value for at, value in enumerate(example.args)]
-        yield Example(*args, **{name: resized[name] for name in example.kwargs})
+    def _mode_for_ranges(self) -> contextlib.AbstractContextManager[Any]:
+        """Our own capture fixes the sizes of a call that needs gradients."""
+        dispatcher = self._dispatcher
+        if not self._ranges or not any(native.needs_gradients for native in dispatcher.shelf.versions):
+            return contextlib.nullcontext()
+        if self._module is None or self._module.training or dispatcher.request.settings.on_miss != "compile":
+            dispatcher._handed_over[True] = "a call that needs gradients was given ranges of sizes", True
+            return contextlib.nullcontext()
+        warnings.warn(
+            "The model is in evaluation mode, so its ranges of sizes are compiled for calls under torch.no_grad(). "
+            "Call precompile there too.",
+            LampworkWarning,
+            stacklevel=4,
+        )
+        return torch.no_grad()
+
+    def _cover(self, resizer: Resizer, fillings: Fillings) -> None:
+        function = self._dispatcher.function
+
+        def serve(sizes: Sequence[int]) -> NativeVersion | None:
+            try:
+                return self._serve(filled(resizer.at(sizes), fillings))
+            except Exception as error:
+                error.add_note(f"precompile was trying {resizer.describe(sizes)}, which is in the ranges of `dynamic`")
+                raise
+
+        family = [serve(sizes) for sizes in resizer.typical_sizes()]
+        limit = len(family) + _MOST_PATCHES
+        for sizes in resizer.probed_sizes():
+            if None in family:  # Dynamo's guards can't be asked
+                return
+            probe = resizer.at(sizes, has_values=False)
+            if any(native and native.check(function, probe.args, probe.kwargs) for native in family):
+                continue
+            if len(family) == limit:
+                warnings.warn(
+                    f"The versions don't cover all of the ranges: none serves {resizer.describe(sizes)}. The model "
+                    "depends on the exact size, and LAMPWORK_LOGS=recompiles says where.",
+                    LampworkWarning,
+                    stacklevel=4,
+                )
+                return
+            if (native := serve(sizes)) not in family:
+                family.append(native)
 
 
 def _gpus() -> list[int]:
@@ -122,11 +175,13 @@ def _gpus() -> list[int]:
 
 
 @contextlib.contextmanager
-def _restoring_buffers(model: Any, dispatcher: Dispatcher) -> Iterator[None]:
-    """Puts back a module's buffers, and any other old tensor that a capture saw being written."""
-    module = getattr(model, "__self__", model)
-    owners = module.modules() if isinstance(module, torch.nn.Module) else ()
+def _restoring_tensors(module: torch.nn.Module | None, dispatcher: Dispatcher) -> Iterator[None]:
+    """Puts back a module's buffers and other tensors, and any old tensor that a capture saw being written."""
+    owners = list(module.modules()) if module is not None else []
     buffers = [(owner._buffers, name, tensor) for owner in owners for name, tensor in owner._buffers.items()]
+    others = [
+        (vars(o), name, value) for o in owners for name, value in vars(o).items() if isinstance(value, torch.Tensor)
+    ]
     dispatcher.backups = backups = [(tensor, tensor.clone()) for _, _, tensor in buffers if tensor is not None]
     try:
         yield
@@ -134,6 +189,10 @@ def _restoring_buffers(model: Any, dispatcher: Dispatcher) -> Iterator[None]:
         dispatcher.backups = None
         for table, name, tensor in buffers:
             table[name] = tensor
+        for table, name, tensor in others:
+            # One that has another shape now is a cache that grew, and other attributes may describe it.
+            if isinstance(now := table.get(name), torch.Tensor) and now.shape == tensor.shape:
+                table[name] = tensor
         with torch.inference_mode():
             for tensor, contents in reversed(backups):
                 if not torch.equal(tensor, contents):

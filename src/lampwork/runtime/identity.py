@@ -11,9 +11,10 @@ _COMPILER_SOURCES = ("ir", "passes", "schedule", "codegen/cpu", "runtime")
 
 
 @cache
-def compiler_digest() -> str:
+def compiler_digest(*more_sources: str) -> str:
     root, state = os.path.dirname(os.path.dirname(__file__)), hashlib.sha256()
-    folders = (walked for source in _COMPILER_SOURCES for walked in os.walk(os.path.join(root, source)))
+    sources = (*_COMPILER_SOURCES, *more_sources)
+    folders = (walked for source in sources for walked in os.walk(os.path.join(root, source)))
     paths = [os.path.join(folder, name) for folder, _, names in folders for name in names if name.endswith(".py")]
     for path in sorted([*paths, os.path.join(root, "blocks.py")]):
         with open(path, "rb") as file:
