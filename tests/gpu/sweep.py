@@ -14,19 +14,22 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 
 import lampwork
 from lampwork.codegen.gpu.source import Kernel
+from lampwork.errors import CheckFailed
 from lampwork.frontend import building
 from lampwork.gpu import interpreter
 from lampwork.gpu.binaries import find_binaries
+from lampwork.gpu.block import TritonBlock
 from lampwork.gpu.devices import problem_with
 
 
@@ -36,6 +39,23 @@ def use_triton():
     lampwork.compile = lambda *args, **options: original(*args, **options | {"target": "triton", "verify": False})
     building.raise_internal_errors = True
     torch.set_num_threads(1)
+
+
+def note_faults(path):
+    """The front end answers an error in a program by running the call in PyTorch, which agrees with eager."""
+    original = TritonBlock.__call__
+
+    def noting(block, *arguments):
+        try:
+            return original(block, *arguments)
+        except CheckFailed:
+            raise
+        except Exception:
+            with open(path, "a") as file:
+                print(traceback.format_exc(limit=-2), *[k.source for k in block.plan.kernels.values()], file=file)
+            raise
+
+    TritonBlock.__call__ = noting
 
 
 def note_kernels(path):
@@ -102,8 +122,12 @@ def main():
         (noted := Path(folder, "kernels.jsonl")).touch()
         os.environ["LAMPWORK_CACHE_DIR"] = folder
         note_kernels(noted)
+        note_faults(faults := Path(folder, "faults.txt"))
         failures = {"opinfo": opinfo, "fuzz": fuzz}[options.sweep](options.arguments)
         os.environ["LAMPWORK_CACHE_DIR"] = folder
+        if faults.exists():
+            failures += 1
+            print(f"FAILED while kernels ran:\n{faults.read_text()[:20000]}")
         rows = map(json.loads, noted.read_text().splitlines())
         kernels = {Kernel(name, source, tuple(types), warps) for name, source, types, warps in rows}
         print(f"{len(kernels)} distinct kernels ran", flush=True)

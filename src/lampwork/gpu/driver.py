@@ -13,7 +13,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
-from lampwork.errors import LampworkError
+from lampwork.errors import CompilerError
 from lampwork.gpu.binaries import Binary
 
 _MOST_PROGRAMS = (1 << 31) - 1
@@ -21,8 +21,8 @@ _SHARED_BYTES_BY_DEFAULT = 48 * 1024
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
 
 
-class DriverError(LampworkError, RuntimeError):
-    pass
+class DriverError(CompilerError, RuntimeError):
+    """Not to be answered by running the call in PyTorch, unnoticed, every time."""
 
 
 @cache

@@ -1,7 +1,8 @@
 """Runs the same kernel source on CPU tensors, in Triton's interpreter. It is for checking kernels, and is slow.
 
-The interpreter has gaps, which are filled while a kernel runs: it has no libdevice, it rounds to bfloat16 wrongly, and
-it combines one element at a time. It is also made to refuse any access outside a kernel's tensors.
+The interpreter has gaps, which are filled while a kernel runs: it has no libdevice, rounds to bfloat16 wrongly, gives a
+comparison the type of its operands, and combines one element at a time. It is also made to refuse any access outside a
+kernel's tensors.
 """
 
 from __future__ import annotations
@@ -48,12 +49,16 @@ def _launch(
     kernel: Kernel, programs: int, addresses: Sequence[int], spans: Sequence[int], sizes: Sequence[int]
 ) -> None:
     import triton.language as tl
+    from triton.runtime.errors import InterpreterError
 
     pointees = [getattr(tl, _POINTEES.get(kind[1:], "int" + kind[2:])) for kind in kernel.signature[: len(addresses)]]
     arguments = [_tensor(np.array([at], np.uint64), tl.pointer_type(to)) for at, to in zip(addresses, pointees)]
     arguments += [_tensor(np.array([size], np.int64), tl.int64) for size in sizes]
     with _lock, _gaps_filled(list(zip(addresses, spans))), np.errstate(all="ignore"):
-        _function(kernel)[(programs,)](*arguments)
+        try:
+            _function(kernel)[(programs,)](*arguments)
+        except InterpreterError as error:
+            raise CompilerError(f"{kernel.name} failed in Triton's interpreter: {error}") from error
 
 
 @cache
@@ -104,6 +109,7 @@ def _gaps_filled(tensors: Sequence[tuple[int, int]]) -> Iterator[None]:
     patches = [
         (interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
         (builder, "cast_impl", _with_bfloat16(builder.cast_impl)),
+        (builder, "binary_op", _with_bool_comparisons(builder.binary_op)),
         (builder, "create_masked_load", _within(tensors, builder.create_masked_load, mask_at=0)),
         (builder, "create_masked_store", _within(tensors, builder.create_masked_store, mask_at=1)),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
@@ -125,6 +131,16 @@ def _with_bfloat16(cast: Callable[..., Any]) -> Callable[..., Any]:
         return cast(builder, source, target)
 
     return exact
+
+
+def _with_bool_comparisons(operate: Callable[..., Any]) -> Callable[..., Any]:
+    import triton.language as tl
+
+    def typed(*arguments: Any) -> Any:
+        result = operate(*arguments)
+        return type(result)(result.data, tl.int1) if result.data.dtype == bool else result
+
+    return typed
 
 
 def _within(tensors: Sequence[tuple[int, int]], access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
@@ -156,6 +172,6 @@ def _scan(operation: Any, operands: Sequence[Any]) -> list[Any]:
     [tile] = operands
     data, distance = np.array(tile.handle.data), 1
     while distance < data.shape[1]:
-        data[:, distance:] = _combined(operation, tile.dtype, data[:, :-distance], data[:, distance:])
+        data[:, distance:] = _combined(operation, tile.dtype, np.roll(data, distance, 1), data)[:, distance:]
         distance *= 2
     return [_tensor(data, tile.dtype, data.shape)]

@@ -231,7 +231,8 @@ class _Emitter:
         return elements.cast(self.source, value, statement.value.dtype, _working_type(statement))
 
     def _result(self, statement: Statement, total: Value) -> Value:
-        return elements.cast(self.source, total, _working_type(statement), statement.value.dtype)
+        result = elements.cast(self.source, total, _working_type(statement), statement.value.dtype)
+        return elements.cast(self.source, result, statement.value.dtype, statement.stored.dtype)
 
     def _combined(self, statement: Statement, first: Value, second: Value) -> Value:
         assert statement.combiner is not None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lampwork.codegen.gpu.siblings import merge_siblings
 from lampwork.ir.graph import Graph
 from lampwork.ir.index import Axis
-from lampwork.ir.loops import Buffer, Home, Loops, Stage, Statement
+from lampwork.ir.loops import Apply, Buffer, Element, Home, Loops, Stage, Statement
 from lampwork.ir.origin import Origin
 from lampwork.schedule.fusion import fuse
 from lampwork.schedule.groups import Gate, Group
@@ -39,6 +39,7 @@ def schedule(graph: Graph) -> list[Nest | Gate]:
     dependencies = fuse(work.groups)
     copies = write_in_place(work, dependencies)
     groups = merge_siblings(dependencies.in_order(), dependencies.needs) + merge_siblings(copies, {})
+    groups = _narrowing_scans(groups)
     shared = shared_buffers(groups) | {gate.holds for gate in work.gates}
 
     steps: list[Nest | Gate] = []
@@ -49,6 +50,27 @@ def schedule(graph: Graph) -> list[Nest | Gate]:
         while gates and gates[0].holds in computed:
             steps.append(gates.popleft())
     return steps
+
+
+def _narrowing_scans(groups: list[Group]) -> list[Group]:
+    """A scan whose one user only converts it stores the converted values. A float32 sum runs in float64."""
+    scans = {group.written()[0]: group for group in groups if group.statements[0].kind == "scan"}
+    reads = Counter(element.buffer for group in groups for element in group.loaded())
+    remaining = []
+    for group in groups:
+        match group.statements:
+            case [Statement(Element() as target, Apply("cast", (Element(buffer, subscripts),)), (), "assign")] if (
+                buffer in scans
+                and reads[buffer] == 1
+                and buffer.home is Home.ARENA
+                and target.buffer.home is not Home.INPUT
+                and (target.buffer.shape, target.subscripts) == (buffer.shape, subscripts)
+            ):
+                [scan] = scans[buffer].statements
+                scans[buffer].statements = [replace(scan, target=Element(target.buffer, scan.stored.subscripts))]
+            case _:
+                remaining.append(group)
+    return remaining
 
 
 def _arrange(group: Group, shared: Container[Buffer]) -> Nest:
