@@ -42,13 +42,52 @@ def look_up(point: Point, lookup: Lookup) -> Point:
     return point.at(lookup.axis, b.greater(b.lesser(evaluate(point, lookup.position), last), 0))
 
 
+def _is_padded_with_zero(expr: Expr) -> bool:
+    if not isinstance(expr, Guard) or not isinstance(expr.outside, Constant) or repr(expr.outside.value) != "0.0":
+        return False
+    return isinstance(expr.inside, Element) or _is_padded_with_zero(expr.inside)
+
+
+def _or_zero(point: Point, expr: Expr) -> Value:
+    """Zero where the point's guard fails, which a masked load gives by itself."""
+    assert point.guard is not None
+    if isinstance(expr, Guard):
+        holds = reduce(operator.and_, [point.not_negative(condition) for condition in expr.conditions])
+        return _or_zero(point.under(holds, expr.conditions), expr.inside)
+    assert isinstance(expr, Element)
+    if expr not in point.stored and (value := memory.masked_load(point, expr)) is not None:
+        return value
+    return point.b.select(point.guard, evaluate(point, expr), 0.0)
+
+
 def _guarded(point: Point, guard: Guard) -> Value:
+    """Along a long row, most vectors are clear of the padding, and a branch for those costs less than their masks."""
+    b, conditions, inside = point.b, list(guard.conditions), guard.inside
+    while isinstance(inside, Guard):
+        conditions, inside = [*conditions, *inside.conditions], inside.inside
+    if not (point.is_on_long_row and isinstance(inside, Element) and not elements_in(guard.outside)):
+        return _masked(point, guard)
+    tests = [point.not_negative_in_every_lane(condition) for condition in conditions]
+    if any(test is None for test in tests):
+        return _masked(point, guard)
+    is_clear = reduce(operator.and_, sorted([test for test in tests if test is not None], key=lambda test: test.depth))
+    result = Cell(b.constant(0, elements.register_type(guard.dtype).times(point.width)))
+    with b.when(is_clear, carry=[result]):
+        result.value = b.splat(evaluate(point, inside), point.width)
+    with b.when(~is_clear, carry=[result]):
+        result.value = b.splat(_masked(replace(point, is_on_long_row=False), guard), point.width)
+    return result.value
+
+
+def _masked(point: Point, guard: Guard) -> Value:
     tests = [point.not_negative(condition) for condition in guard.conditions]
     if any(test.known is not None and not test.known for test in tests):
         return evaluate(point, guard.outside)
     if not (tests := sorted([test for test in tests if test.known is None], key=lambda test: test.depth)):
         return evaluate(point, guard.inside)
     holds = reduce(operator.and_, tests)
+    if _is_padded_with_zero(guard):
+        return _or_zero(point.under(holds, guard.conditions), guard.inside)
     both_load = bool(elements_in(guard.inside) and elements_in(guard.outside))
 
     def side(expr: Expr, taken: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lampwork.codegen.cpu import elements, memory
 from lampwork.codegen.cpu.expressions import assign, evaluate, look_up
@@ -11,13 +12,14 @@ from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.values import F64, I64, Cell, Value
 from lampwork.codegen.cpu.walks import Range, Tail, steps_of, walk
 from lampwork.ir.dtypes import DType
-from lampwork.ir.index import never_negative
+from lampwork.ir.index import estimate, never_negative
 from lampwork.ir.loops import Apply, Buffer, Kernel, Lookup, Loops, Stage, Statement, arithmetic_cost
 from lampwork.ir.scalar_ops import identity_of
 
 # A float32 sum moves to float64 after this many steps, so that its error does not grow with its length.
 _STEPS_IN_FLOAT32 = 64
 _ROWS_THAT_SHARE_EVENLY = 64
+_LONG_ROW = 3  # vectors
 
 
 def emit_loops(frame: Frame) -> None:
@@ -102,6 +104,7 @@ def _run_loops(point: Point, stage: Stage, part: Range | None) -> list[_Total]:
     lanes, steps = max(point.width, loops.width), steps_of(loops)
     combining = {number: s for number, s in enumerate(stage.statements) if s.kind in ("reduce", "scan")}
     tail = Tail.APART if combining else Tail.OVERLAP
+    is_long = loops.width > 1 and estimate(loops.axes[-1].extent) >= _LONG_ROW * loops.width
 
     def run(part: Range | None) -> list[_Total]:
         # Eager PyTorch keeps a running sum or product in float64.
@@ -112,7 +115,7 @@ def _run_loops(point: Point, stage: Stage, part: Range | None) -> list[_Total]:
         for inner in walk(
             point, loops, part, tail=tail, carry=[total.cell for total in totals.values()], unroll=unroll
         ):
-            _run(inner, stage, totals)
+            _run(replace(inner, is_on_long_row=is_long), stage, totals)
         return [total for total in totals.values() if total.statement.kind == "reduce"]
 
     reductions = [statement for statement in combining.values() if statement.kind == "reduce"]

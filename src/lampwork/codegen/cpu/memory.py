@@ -13,6 +13,12 @@ def load(point: Point, element: Element) -> Value:
     return elements.from_storage(_Place(point, element).load(), element.dtype)
 
 
+def masked_load(point: Point, element: Element) -> Value | None:
+    """With zero in the lanes that are switched off. None unless the processor can do that as it loads."""
+    value = _Place(point, element).masked_load()
+    return None if value is None else elements.from_storage(value, element.dtype)
+
+
 def store(point: Point, element: Element, value: Value) -> None:
     _Place(point, element).store(elements.to_storage(value, element.dtype))
 
@@ -80,6 +86,14 @@ class _Place:
             result.value = self._gather(mask)
         return result.value
 
+    def masked_load(self) -> Value | None:
+        point, mask = self._point, self._point.mask
+        if mask is None or mask.type.lanes == 1 or self._stride not in (1, 2):
+            return None
+        return (
+            self._run(point.scalar(self._uniform), mask) if self._b.target.masks_memory(self._type.bits // 8) else None
+        )
+
     def _run(self, first: Value, mask: Value | None) -> Value:
         """Neighbouring elements, or every other one."""
         b, width = self._b, self._point.width
@@ -121,6 +135,12 @@ class _Place:
         value = b.splat(value, point.width)
         if point.width == 1 or (self._stride == 1 and mask is None):
             b.store(self._pointer(point.scalar(self._uniform)), value)
+        elif self._stride == 1 and point.live is not None and b.target.vector_bytes < 64:
+            # Without mask registers, a few narrower stores are faster than a masked one.
+            first = self._pointer(point.scalar(self._uniform))
+            for count in [1 << bit for bit in range(point.live.bit_length()) if point.live >> bit & 1]:
+                start = point.live & -2 * count
+                b.store(b.offset(first, self._type, start), b.shuffle(value, value, range(start, start + count)))
         elif self._stride == 1 and mask is not None and b.target.masks_memory(self._type.bits // 8):
             b.store(self._pointer(point.scalar(self._uniform)), value, mask=_usable(_held(mask)))
         else:

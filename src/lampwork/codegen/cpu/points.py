@@ -9,7 +9,7 @@ from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.indices import NARROW_LIMIT, evaluate_index, narrowest_type
 from lampwork.codegen.cpu.values import I32, I64, Value
-from lampwork.ir.index import Axis, Index, Variable, from_terms, substitute, terms_of, variables
+from lampwork.ir.index import Axis, Index, Variable, from_terms, stride_along, substitute, terms_of, variables
 from lampwork.ir.loops import Expr
 
 
@@ -22,6 +22,8 @@ class Point:
     lane: Axis | None = None
     vector_number: Value | None = None  # how many whole vectors come before this one along its axis
     tail: Value | None = None  # the lanes that are within the vector axis
+    live: int | None = None  # how many those are, if that is known now
+    is_on_long_row: bool = False  # the vector axis is the innermost loop, and has many steps
     guard: Value | None = None  # the lanes, or all or none, for which the enclosing guards hold
     guarded: frozenset[Variable] = frozenset()  # what those guards test
     stored: dict[Expr, Value] = field(default_factory=dict)  # values that need not be read back from memory
@@ -76,12 +78,13 @@ class Point:
             lane=lane,
             vector_number=count,
             tail=None if live is None else lanes < b.lesser(live, width).to(I32),
+            live=None if live is None or live.known is None else min(int(live.known), width),
             stored=dict(self.stored),
         )
 
     def without_vector(self) -> Point:
         """For work that does not depend on the vector axis."""
-        return replace(self, lane=None, vector_number=None, tail=None)
+        return replace(self, lane=None, vector_number=None, tail=None, live=None)
 
     def under(self, guard: Value, tested: Sequence[Index]) -> Point:
         guarded = self.guarded.union(*[variables(self.resolve(index)) for index in tested])
@@ -111,6 +114,16 @@ class Point:
     def index(self, index: Index) -> Value:
         uniform, varying = self.split(self.resolve(index))
         return self.scalar(uniform) if varying == 0 else self.per_lane(varying).to(I64) + self.scalar(uniform)
+
+    def not_negative_in_every_lane(self, index: Index) -> Value | None:
+        """None unless the first and last lanes tell."""
+        assert self.lane is not None
+        resolved = self.resolve(index)
+        stride = stride_along(resolved, self.lane)
+        if not isinstance(stride, int):
+            return None
+        lowest = substitute(resolved, {self.lane: 0 if stride > 0 else self.width - 1})
+        return self.scalar(lowest) >= 0 if self.split(lowest)[1] == 0 else None
 
     def not_negative(self, index: Index) -> Value:
         uniform, varying = self.split(self.resolve(index))

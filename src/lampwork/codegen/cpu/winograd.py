@@ -149,13 +149,15 @@ class _Winograd:
                 later = strip.point.at(self._core.channel, first + channel + _CHANNELS_TOGETHER)
                 self._prefetch_pixels(later, strip.top + y, 2 * left + 2)
             # A vector may begin with the last squares of the strip before, which are there already.
-            earlier = b.constants(self._order, I32) < b.greater(-left, 0).to(I32)
+            earlier = (b.constants(self._order, I32) - b.greater(-left, 0).to(I32)) >> 31
             for y, row in enumerate(_down(_of_pixels, pairs)):
                 apart = [b.shuffle(pair, pair, [2 * n + odd for n in self._order]) for pair in row for odd in (0, 1)]
                 for x, value in enumerate(_of_pixels(*apart)):
                     panel, lane = square // self._width, square % self._width
                     place = self._place(self._blocking.packed, 4 * y + x, panel, channel, lane)
-                    b.store(place, b.select(earlier, b.load(place, value.type), value))
+                    # LLVM would turn a select into a masked store, which some processors take dozens of cycles for.
+                    new, old = value.bits_as(I32), b.load(place, I32.times(lanes))
+                    b.store(place, new ^ ((new ^ old) & earlier))
 
     def _weights(self, point: Point, channel: Value, tap: int | Value, lanes: int) -> Value:
         """Some weights in the order in which they lie."""
