@@ -55,6 +55,8 @@ class _Writer:
         self._origins: dict[Origin, None] = {}
         self._lookups = 0
         roots = find_roots(graph)
+        # An operator's other nodes, such as its constants, may be shared with operators that are far away.
+        self._telling = {*roots, *{node.origin: node for node in graph.nodes}.values()}
 
         outputs: dict[ir.Node, list[Buffer]] = {}
         for position, output in enumerate(graph.outputs):
@@ -199,7 +201,7 @@ class _Writer:
         return Group(outer, [statement], None, self._take_origins())
 
     def _note(self, node: ir.Node) -> None:
-        if node.origin is not None:
+        if node.origin is not None and node in self._telling:
             self._origins[node.origin] = None
 
     def _take_origins(self) -> list[Origin]:
