@@ -112,8 +112,9 @@ def _compile(
 
     return verified(
         program,
-        lambda part: compile_graph(part, settings, check_inputs=True),
+        lambda part: compile_graph(part, settings, check_inputs=True, weights=weights),
         host_target(settings.cpu_target),
+        captured=graph,
         is_backward=is_backward,
         precision=settings.precision,
     )
