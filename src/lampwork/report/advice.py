@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from lampwork.report.findings import Findings, Row
+from lampwork.report.findings import Findings
 from lampwork.report.passes import BACKWARD
 from lampwork.report.wording import counted, duration, place, size
 
@@ -15,7 +15,7 @@ _ABOUT_SIZES = re.compile(r"\.shape\b|size mismatch")
 
 def advice_for(findings: Findings) -> list[str]:
     return [*findings.notes, *_on_capture(findings), *_on_time(findings)] or [
-        "Nothing stands out. `lampwork bench` compares it with eager PyTorch and with other engines."
+        "Nothing stands out. The command lampwork bench compares it with eager PyTorch and with other engines."
     ]
 
 
@@ -50,14 +50,10 @@ def _on_time(findings: Findings) -> Iterator[str]:
     if findings.limits and findings.share(outside) >= 0.3:
         yield f"{duration(outside)} of the call is outside kernels. Compile a larger piece, or use larger inputs."
     products = [row for row in findings.rows if row.per_second()[0]]
-    streaming = [row for row in products if _rate(row, findings)[0].endswith("GB/s")]
-    near_limit = [row for row in products if row not in streaming and _rate(row, findings)[1] >= 0.7]
+    streaming = [row for row in products if row.rate(findings.limits).is_of_bytes]
+    near_limit = [row for row in products if row not in streaming and row.rate(findings.limits).share >= 0.7]
     if (share := findings.share(sum(row.seconds for row in streaming))) >= 0.5:
         yield f'{share:.0%} of the time is spent reading weights. Try a larger batch, or precision="int8" with freeze.'
     if findings.limits and (share := findings.share(sum(row.seconds for row in near_limit))) >= 0.5:
         threads = counted(findings.limits.threads, "thread")
         yield f"{share:.0%} of the time is in products near the limit of {threads}: only more cores or less work helps."
-
-
-def _rate(row: Row, findings: Findings) -> tuple[str, float]:
-    return row.rate(findings.limits) or ("", 0.0)

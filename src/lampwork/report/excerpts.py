@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from lampwork.report.wording import clipped
 
-_CONTEXT, _LONGEST_LINE = 2, 400
+_CONTEXT, _LONGEST_LINE = 1, 400
 
 
 def excerpt(file: str, numbers: Iterable[int]) -> list[tuple[int, str]]:
@@ -23,7 +23,7 @@ def excerpt(file: str, numbers: Iterable[int]) -> list[tuple[int, str]]:
                 break
             shown.add(after)
     lines = [(n, text[n - 1].rstrip() if 0 < n <= len(text) else "(no source)") for n in sorted(shown)]
-    return [(n, clipped(line, _LONGEST_LINE)) for n, line in lines if line or n in wanted or n + 1 in shown]
+    return [(n, clipped(line, _LONGEST_LINE)) for n, line in lines if line or n in wanted or {n - 1, n + 1} <= shown]
 
 
 def _headers(text: list[str], number: int) -> list[int]:

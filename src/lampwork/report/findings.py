@@ -6,7 +6,7 @@ import collections
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from lampwork.capture.domain import as_written
 from lampwork.ir.dtypes import DType
@@ -20,7 +20,18 @@ if TYPE_CHECKING:
     from lampwork.frontend.version import GraphBreak, Version
 
 _STAGES = ("capture", "lowering", "passes", "schedule", "codegen", "cache")
+IN_CACHE = 1.1  # a kernel that moves its bytes this much faster than main memory can finds them in a cache
 _GAVE_UP = "; runs in "  # in a version's reason, this starts what happened afterwards
+
+
+class Rate(NamedTuple):
+    speed: str = ""
+    share: float = 0.0  # of the machine's limit
+    is_of_bytes: bool = False
+
+    @property
+    def of_limit(self) -> str:
+        return "in cache" if self.is_of_bytes and self.share > IN_CACHE else f"{self.share:.0%}" * bool(self.speed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,16 +63,16 @@ class Row:
         flops, moved = sum(unit.flops for unit in self.units), sum(unit.bytes for unit in self.units)
         return (flops / self.seconds, moved / self.seconds) if self.seconds else (0.0, 0.0)
 
-    def rate(self, limits: Limits | None) -> tuple[str, float] | None:
-        """The speed by whichever of the machine's two limits it is nearer to, and its share of that."""
+    def rate(self, limits: Limits | None) -> Rate:
+        """The speed by whichever of the machine's two limits it is nearer to."""
         flops, moved = self.per_second()
         if limits is None or not moved or (launch := self.units[0].launch) is None:
-            return None
+            return Rate()
         is_double = launch.kernel.core is not None and launch.kernel.core.operands[0].dtype is DType.float64
         of_flops, of_bytes = flops * (1 + is_double) / limits.flops, moved / limits.bytes
-        if of_flops > of_bytes:
-            return f"{figure(flops / 1e9)} GFLOP/s", of_flops
-        return f"{figure(moved / 1e9)} GB/s", of_bytes
+        if flops and not of_flops < of_bytes <= IN_CACHE:
+            return Rate(f"{figure(flops / 1e9)} GFLOP/s", of_flops)
+        return Rate(f"{figure(moved / 1e9)} GB/s", of_bytes, is_of_bytes=True)
 
 
 @dataclass(slots=True)

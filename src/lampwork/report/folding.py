@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from lampwork.report.flow import Flow, Op
 from lampwork.report.units import Unit
 
 _MOST_WITH_VIEWS = 24  # operators. In a larger graph a view is only part of an edge.
 _MOST_UNFOLDED = 26  # boxes in a diagram, short of which modules are shown open
+_MOST_LOOSE = 4
 _HEAVY = ("mm", "conv", "attention", "linear")
 
 
@@ -37,6 +39,23 @@ class Module:
     def ops(self) -> list[Op]:
         return [op for group in self.all_groups() for op in group.ops]
 
+    @property
+    def is_list(self) -> bool:
+        return bool(self.children) and all(map(str.isdecimal, self.children))
+
+    def fold_loose_groups(self) -> None:
+        """Where a module has many operators of its own beside its children, those of each file fold as a child does."""
+        by_file = collections.defaultdict(list)
+        for group in self.groups if self.children else ():
+            if group.ops[0].kind != "input" and (origin := group.ops[-1].origin):
+                by_file[f"({Path(origin.file).stem})"].append(group)
+        for child in self.children.values():
+            child.fold_loose_groups()
+        for name, groups in by_file.items():
+            if len(groups) > _MOST_LOOSE:
+                self.children[name] = Module(f"{self.path}.{name}".lstrip("."), groups)
+                self.groups = [group for group in self.groups if group not in groups]
+
     def all_groups(self) -> Iterator[Group]:
         yield from self.groups
         for child in self.children.values():
@@ -54,12 +73,19 @@ class Module:
     def shown(self) -> list[Group | Module]:
         """Its contents, with as many levels unfolded as stay legible."""
         boxes = self.contents()
+        # A list of layers says nothing until it is open.
+        if len(opened := _opened(boxes, lambda module: module.is_list)) <= 2 * _MOST_UNFOLDED:
+            boxes = opened
         while any(isinstance(box, Module) for box in boxes):
-            opened = [inner for box in boxes for inner in (box.contents() if isinstance(box, Module) else [box])]
+            opened = _opened(boxes, lambda _: True)
             if len(opened) > _MOST_UNFOLDED and len(boxes) > 1:
                 break
             boxes = opened
         return boxes
+
+
+def _opened(boxes: list[Group | Module], opens: Callable[[Module], bool]) -> list[Group | Module]:
+    return [inner for box in boxes for inner in (box.contents() if isinstance(box, Module) and opens(box) else [box])]
 
 
 class Folding:
@@ -114,4 +140,5 @@ class Folding:
             for name in path.split(".") if path else ():
                 module = module.children.setdefault(name, Module(f"{module.path}.{name}".lstrip(".")))
             module.groups.append(group)
+        root.fold_loose_groups()
         return root

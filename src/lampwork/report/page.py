@@ -116,7 +116,7 @@ class _Packer:
 
     def _row(self, row: Row) -> int:
         first, number = row.units[0], len(self._tables["rows"])
-        speed, share = row.rate(self._findings.limits) or ("", 0.0)
+        rate = row.rate(self._findings.limits)
         entry = {
             "name": row.name,
             "kind": row.kind,
@@ -124,8 +124,9 @@ class _Packer:
             "version": row.version - 1,
             "units": [self._add("units", {"row": number, "seconds": unit.seconds}, unit) for unit in row.units],
             "seconds": row.seconds,
-            "speed": speed,
-            "ofLimit": round(share, 3),
+            "speed": rate.speed,
+            "ofLimit": rate.of_limit,
+            "limitShare": round(rate.share, 3),
             "flops": first.flops,
             "bytes": first.bytes,
             "reason": first.reason,

@@ -12,7 +12,7 @@ from lampwork.report.wording import clipped, counted, duration, figure, place, p
 
 _WIDTH, _INDENT = 118, 14
 # The most lines that each section takes.
-_VERSIONS, _BREAKS, _OPERATORS, _KERNELS, _TIPS = 6, 4, 4, 8, 4
+_VERSIONS, _BREAKS, _OPERATORS, _KERNELS, _TIPS = 5, 4, 4, 8, 3
 
 
 def timing_line(findings: Findings) -> str:
@@ -37,7 +37,7 @@ def format_screen(findings: Findings) -> str:
     sections = {
         "Time": [timing_line(findings)],
         "Capture": _wrapped(findings.route)[:2],
-        "Versions": _some(_table(list(map(_version, findings.accounts)), "><<>><"), _VERSIONS),
+        "Versions": _versions(findings.accounts),
         "Graph breaks": _some(breaks, _BREAKS),
         "In PyTorch": _some(_table([_operator(row, findings) for row in findings.left_to_torch], "<>><<"), _OPERATORS),
         "Compile time": _wrapped(f"{sum(stages.values()):.2f} s: {compiling}" if stages else ""),
@@ -51,16 +51,26 @@ def format_screen(findings: Findings) -> str:
     return "\n".join(clipped(printable(line).replace("\n", " ").rstrip(), _WIDTH) for line in lines)
 
 
+def _versions(accounts: Sequence[Account]) -> list[str]:
+    """Those that were timed are starred, and never left out for others."""
+    shown = sorted(accounts, key=lambda account: not account.ran)[:_VERSIONS]
+    shown.sort(key=lambda account: account.number)
+    lines = []
+    for head, account in zip(_table(list(map(_version, shown)), "><<>>>"), shown):
+        why = textwrap.wrap(account.why, max(_WIDTH - _INDENT - len(head) - 2, 30), max_lines=2, placeholder=" ...")
+        lines += [f"{' ' * len(head) if at else head}  {text}" for at, text in enumerate(why)]
+    return lines + [f"and {len(accounts) - len(shown)} more"] * (len(accounts) > len(shown))
+
+
 def _version(account: Account) -> list[str]:
     version = account.version
-    saved = f", saves {size(version.saved_bytes)}" if version.saved_bytes else ""
     return [
         f"{'*' * account.ran}{account.number}",
-        version.capture + ", dynamic" * version.dynamic,
-        clipped(version.shapes, 28),
+        version.capture,
+        clipped(version.shapes, 24) or "dynamic" * version.dynamic,
         counted(version.calls, "call") if version.calls else "",
         counted(version.kernels, "kernel"),
-        account.why + saved,
+        f"saves {size(version.saved_bytes)}" if version.saved_bytes else "",
     ]
 
 
@@ -75,10 +85,10 @@ def _slowest(findings: Findings) -> list[str]:
         return ["no kernel was timed"]
     table = [["kernel", "", "", "time", "share", "speed", "of limit", "line"]]
     for row in rows[:_KERNELS]:
-        speed, share = row.rate(findings.limits) or ("", 0.0)
+        rate = row.rate(findings.limits)
         times = [f"x{len(row.units)}", duration(row.seconds), f"{findings.share(row.seconds):.0%}"]
         direction = "bwd" * (row.pass_name == BACKWARD)
-        table.append([clipped(row.name, 32), direction, *times, speed, f"{share:.0%}" * bool(speed), place(row.origin)])
+        table.append([clipped(row.name, 32), direction, *times, rate.speed, rate.of_limit, place(row.origin)])
     rest = rows[_KERNELS:]
     others = f"{len(rest)} more take {duration(sum(row.seconds for row in rest))}" if rest else ""
     footer = "; ".join(filter(None, [others, limits_line(findings)]))

@@ -93,7 +93,7 @@ function drawSource() {
   const breaks = new Set(data.breaks.map((found) => found.line));
   const seconds = lines.map((line) => total(distinct(line.ops.flatMap((op) => ops[op].units)).map((unit) => units[unit].seconds)));
   const most = seconds.reduce((a, b) => Math.max(a, b), 1e-12);
-  const files = data.files.map((file) => make("div.file", {}, make("h3", { title: file.path }, fileName(file.path)),
+  const files = data.files.map((file) => make("div.file", {}, make("h3", { title: file.path }, `Source: ${fileName(file.path)}`),
     file.lines.map(([number, text], at) => {
       const id = numbers.get(`${number} ${file.path}`);
       const tag = `div.line${at && file.lines[at - 1][0] !== number - 1 ? ".gap" : ""}${breaks.has(id) ? ".break" : ""}`;
@@ -131,10 +131,8 @@ function showScope(scope) {
   fill("crumbs", path.length > 1 && path.map((id, at) => (
     id === scope ? make("code", {}, name(id)) : make("button.link", { act: () => openScope(id) }, `${at ? name(id) : "all"} ›`)
   )));
-  setZoom(Math.max(Math.min(1.15, widthFit()), 0.72));
-  const first = svg.querySelector(".node")?.getBoundingClientRect(), pane = $("graph");
-  pane.scrollTop = 0;
-  if (first) pane.scrollLeft = (pane.scrollWidth - pane.clientWidth) / 2;
+  setZoom(Math.max(Math.min(1.15, widthFit(), Math.max(heightFit(), 0.95)), 0.72));
+  $("graph").scrollTo(($("graph").scrollWidth - $("graph").clientWidth) / 2, 0);
 }
 
 function openScope(scope) {
@@ -146,6 +144,7 @@ function openScope(scope) {
 
 const diagramSize = () => $("graph").querySelector("svg")?.viewBox.baseVal;
 const widthFit = () => ($("graph").offsetWidth - 18) / diagramSize().width;
+const heightFit = () => ($("graph").offsetHeight - 4) / diagramSize().height;
 
 function setZoom(scale) {
   const pane = $("graph"), svg = pane.querySelector("svg");
@@ -181,7 +180,7 @@ function wireGraph() {
   }, { passive: false });
   $("zoom-in").onclick = () => setZoom(zoom * 1.25);
   $("zoom-out").onclick = () => setZoom(zoom / 1.25);
-  $("zoom-fit").onclick = () => diagramSize() && setZoom(Math.min(1.15, widthFit(), (pane.offsetHeight - 4) / diagramSize().height));
+  $("zoom-fit").onclick = () => diagramSize() && setZoom(Math.min(1.15, widthFit(), heightFit()));
 }
 
 // Kernels
@@ -197,7 +196,7 @@ function drawKernels() {
       make("td.number.faint", {}, `×${row.units.length}`),
       meter(duration(row.seconds), row.seconds / (rows[sorted[0]].seconds || 1)),
       make("td.number", {}, row.kind === "torch" ? "in PyTorch" : row.speed),
-      meter(row.speed && percent(row.ofLimit), row.ofLimit));
+      meter(row.ofLimit, row.limitShare));
   });
   fill("kernels", body.length ? table(["name", "", "", ">time", ">speed", ">of limit"], body) : empty("This version has no kernels of ours."));
   showKernel(sorted[0] ?? null);
@@ -215,12 +214,10 @@ function showKernel(id) {
     row.seconds && `${duration(row.seconds / row.units.length)} each, ${percent(row.seconds / data.seconds)} of the call in all`,
     row.flops && scaled(row.flops, [[1e9, "GFLOP"], [1e6, "MFLOP"], [1e3, "kFLOP"]]),
     row.bytes && `moves ${size(row.bytes)}`,
-    row.ofLimit > 1 && row.speed.endsWith("GB/s") && "over the limit, as its data is in cache",
   ];
   fill("kernel-facts",
     make("p", {}, make("b.mono", {}, row.name), " ", make("span.faint.mono", {}, fused.map((op) => op.label.split(" ")[0]).join(", "))),
-    make("p.faint", {}, facts.filter(Boolean).join(" · ")),
-    make("p", {}, distinct(fused.map((op) => op.line)).map(lineLink)));
+    make("p.faint", {}, distinct(fused.map((op) => op.line)).map(lineLink), facts.filter(Boolean).join(" · ")));
   if (id !== previous) showListing();
 }
 
@@ -230,5 +227,6 @@ function showListing() {
   const title = (name) => (name.startsWith("lampwork_tile_") ? `Tile ${name.split("_").slice(3, 5).join("×")}` : name);
   fill("languages", languages.map((name) => tab(title(name), name === language, () => { state.language = name; showListing(); })));
   fill("listing", language ? data.listings[row.listings[language]] : row.kind === "torch" ? `PyTorch runs this: ${row.reason}.` : `This block runs as one, in ${row.name}.`);
+  $("listing").classList.toggle("wraps", !["Assembly", "LLVM IR"].includes(language));
   $("listing").scrollTo(0, 0);
 }

@@ -8,10 +8,10 @@ function drawSummary() {
   fill("limits", data.limits);
   fill("advice", data.advice.map((tip) => make("li", {}, tip)));
   const body = versions.map((version, id) => make("tr", { "data-version": id, act: () => { showVersion(id); select({ ops: [], units: [], lines: [] }); } },
-    make("td.number", {}, String(id + 1)), make("td", {}, version.capture), make("td.name", { title: version.shapes, style: "width:26%" }, version.shapes),
+    make("td.number", {}, String(id + 1)), make("td", {}, version.capture), make("td.shapes.mono", { title: version.shapes }, version.shapes),
     make("td.number", {}, String(version.calls)), make("td.number", {}, String(version.kernels)),
     make("td.number", {}, duration(version.compiling)), make("td.number", {}, version.saved ? size(version.saved) : ""),
-    make("td.wide", { style: "width:74%" }, version.why, version.ran && versions.length > 1 && make("span.faint", {}, " (timed)"))));
+    make("td.wide", {}, version.why, version.ran && versions.length > 1 && make("span.faint", {}, " (timed)"))));
   const headings = ["", "capture", versions.some((v) => v.shapes) ? "shapes" : "", ">calls", ">kernels", ">compiled in", versions.some((v) => v.saved) ? ">saves" : "", "why it exists"];
   fill("versions", body.length ? table(headings, body) : empty("Nothing was compiled."));
   fill("breaks", data.breaks.map(({ why, line }) => make("p", {}, make("b.warning", {}, "Graph break "), line !== null && lineLink(line), why)));
