@@ -87,6 +87,8 @@ class Settings:
             raise SettingsError(f"trace_dir must be a path, not {self.trace_dir!r}")
         if not isinstance(self.engine, str):
             raise SettingsError(f'engine must be a name, such as "onnxruntime", not {self.engine!r}')
+        if self.engine == NATIVE and self.engine_options:
+            raise SettingsError(f"engine_options were given, but engine={NATIVE!r} has no options")
         if self.mode not in MODES:
             raise unknown("mode", self.mode, MODES)
         if self.target not in (None, TRITON):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import cuda
 
 from lampwork.engines.interface import Model, Runner, bytes_of
 from lampwork.errors import CompilerError, SettingsError
@@ -64,7 +65,7 @@ class OnnxRuntime:
 
     def stream_for(self, model: Model) -> Any:
         """A stream of the session's own, since it keeps the one that it is made with."""
-        return torch.cuda.Stream(model.device) if model.device.type == "cuda" else None
+        return cuda.Stream(model.device) if model.device.type == "cuda" else None
 
     def providers(self, model: Model, stream: Any) -> Providers:
         """In order of preference. The first must be there."""
@@ -113,7 +114,7 @@ class Session:
     def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         binding = self._session.io_binding()  # one for each call, so that threads can share the session
         if self._stream is not None:
-            caller = torch.cuda.current_stream(self._stream.device)
+            caller = cuda.current_stream(self._stream.device)
             self._stream.wait_stream(caller)
         for bind, ports, tensors in (
             (binding.bind_input, self._inputs, inputs),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import cuda
 
 from lampwork.engines.interface import Model
 from lampwork.engines.onnx_runtime import CPU, CUDA, OnnxRuntime, Providers, on_stream
@@ -36,7 +37,7 @@ class TensorRT(OnnxRuntime):
 
     def __init__(self, precision: str | None, options: Mapping[str, Any]) -> None:
         super().__init__(precision, options)
-        if PROVIDER not in self.runtime.get_available_providers() or not torch.cuda.is_available():
+        if PROVIDER not in self.runtime.get_available_providers() or not cuda.is_available():
             raise self.missing(PROVIDER)
         for name in _RENAMED.keys() & options.keys():
             if type(options[name]) is not int or options[name] < 0:
@@ -56,7 +57,7 @@ class TensorRT(OnnxRuntime):
 
     def stream_for(self, model: Model) -> Any:
         """Tensors on the CPU are copied to the current GPU and back."""
-        return torch.cuda.Stream(model.device if model.device.type == "cuda" else None)
+        return cuda.Stream(model.device if model.device.type == "cuda" else None)
 
     def providers(self, model: Model, stream: Any) -> Providers:
         from onnx import TensorProto
@@ -87,7 +88,7 @@ class TensorRT(OnnxRuntime):
             sorted(options.items()),
             self.runtime.__version__,
             libraries,
-            torch.cuda.get_device_name(gpu),
+            cuda.get_device_name(gpu),
         )
         parent = cache.directory / "tensorrt" if root is True else Path(root)
         folder = parent / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

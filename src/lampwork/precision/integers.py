@@ -18,6 +18,7 @@ from lampwork.precision.products import products
 
 _aten = torch.ops.aten
 _LEVELS = 127
+_LEAST_SHARE = 2.0**-20
 _WITHOUT_BIAS = {
     **dict.fromkeys([_aten.mm.default, _aten.addmm.default], _aten.mm.default),
     **dict.fromkeys([_aten.bmm.default, _aten.baddbmm.default], _aten.bmm.default),
@@ -53,7 +54,7 @@ def _matmul(node: fx.Node, left: fx.Node, right: fx.Node, is_right_frozen: bool)
         shape = [1 if dim == along % rank else size for dim, size in enumerate(weight.meta["spec"].shape)]
         return add_constant(node, dense(shape, torch.float32, spec.device), function, weight, [along], *args)
 
-    of_inputs = scales(breadth, _largest)
+    of_inputs = scales(breadth, _input_scales, [depth])
     of_outputs = scales(depth, _steps, of_inputs)
     integers = _integers(node, weight, of_outputs, of_inputs)
     if integers.meta["spec"].shape != spec.shape:
@@ -100,10 +101,11 @@ def _rescaled(node: fx.Node, product: fx.Node, scale: fx.Node, bias: fx.Node | N
 # Called once, when the weights are frozen.
 
 
-def _largest(weight: torch.Tensor, dims: list[int]) -> torch.Tensor:
-    largest = weight.abs().amax(dims, keepdim=True).float()
-    # An infinite weight is left to spoil only its own output channel.
-    return torch.where((largest > torch.finfo(torch.float32).tiny * _LEVELS) & largest.isfinite(), largest, 1.0)
+def _input_scales(weight: torch.Tensor, breadth: list[int], depth: list[int]) -> torch.Tensor:
+    """The most that each input's weights are of their output channels' largest. NaN spoils only its own output."""
+    sizes = weight.abs().float()
+    shares = sizes.div_(sizes.amax(depth, keepdim=True)).nan_to_num_(0)
+    return shares.amax(breadth, keepdim=True).clamp_min(_LEAST_SHARE)
 
 
 def _steps(weight: torch.Tensor, dims: list[int], of_inputs: torch.Tensor | float) -> torch.Tensor:
