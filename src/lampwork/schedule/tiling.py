@@ -44,7 +44,7 @@ _FEW_ROWS = 256
 _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _BAND_ROWS = 48  # whole tiles and whole cache lines
 _FEWEST_SKIPPABLE_KEYS = 96
-_MOST_THIN_ROWS = 4
+_MOST_THIN_ROWS = 8
 
 
 def orient(group: Group, machine: Machine) -> None:

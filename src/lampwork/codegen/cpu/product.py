@@ -31,6 +31,7 @@ from lampwork.schedule.accesses import lane_stride, transposing_stride
 from lampwork.schedule.machine import CACHE_LINE
 
 _FEWEST_DIVIDED_PANELS = 16
+_PAGE = 4096
 
 
 def emit_product(frame: Frame, core: Product, blocking: Blocking) -> None:
@@ -45,6 +46,9 @@ class _Product:
         self._width, self._tile_rows = frame.b.target.panel_width(self._dtype), frame.b.target.tile_rows
         self._columns = Loops((core.columns,), self._width)
         self._taps = Loops(core.depth[1:])
+        # The processor fetches ahead along rows that span pages, but only while the first panel reads them.
+        is_followed = blocking.panels == 1 and estimate(blocking.depth * self._taps.volume) * self._dtype.size >= _PAGE
+        self._prefetches_left = core.left.copy is None and not is_followed
         self._in_one_block = never_negative(blocking.depth - core.depth[0].extent)
 
     def emit(self) -> None:
@@ -142,7 +146,7 @@ class _Product:
             ahead = None
             if self._blocking.streams_right:
                 self._prefetch_right(task, fetched, end_step)
-            elif self._core.left.copy is None:
+            elif self._prefetches_left:
                 # Each panel fetches its share of the next tile of rows, which keeps memory evenly busy.
                 next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)
                 share = b.ceil_div(left.depth * self._dtype.size, end - first)

@@ -89,7 +89,7 @@ class _ThinProduct:
     def _dot_products(self, point: Point, panels: Range) -> None:
         b, core = self._b, self._core
         lanes = min(b.target.lanes(core.right.dtype), self._line.width)
-        streams = _STREAMS if len(self._rows) <= 2 else 2  # so that the accumulators fit in registers
+        streams = _STREAMS if len(self._rows) <= 2 else 2  # accumulators take registers, but one stream is too few
         first, end = panels[0] * self._width, b.lesser(panels[1] * self._width, self._frame.size(core.columns.extent))
         with b.loop(end, start=first, step=streams) as column:
             totals = {
