@@ -169,7 +169,8 @@ def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _graph_break(reason: str, error: Exception) -> GraphBreakError:
+    summary = (str(error) or repr(error)).splitlines()[0]
     return GraphBreakError(
-        f"fullgraph=True, but this call can't be one graph: {reason}. Dynamo says: {(str(error) or repr(error)).splitlines()[0]}. "
+        f"fullgraph=True, but this call can't be one graph: {reason}. Dynamo says: {summary}. "
         "Move that code out of the compiled function, or drop fullgraph=True."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import reprlib
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -199,4 +200,10 @@ def _shown(value: Any) -> str:
         return value.__name__
     if hasattr(value, "co_firstlineno"):
         return f"{value.co_name} at {value.co_filename}:{value.co_firstlineno}"
+    if isinstance(
+        value, types.ModuleType | types.FunctionType | types.BuiltinFunctionType | types.MethodDescriptorType
+    ):
+        return f"<{'module' if isinstance(value, types.ModuleType) else 'function'} {value.__name__}>"
+    if type(value) is dict and type(value.get("__name__")) is str and "__spec__" in value:
+        return f"<the globals of {value['__name__']}>"
     return reprlib.repr(value)
