@@ -13,6 +13,7 @@ from statistics import geometric_mean
 
 import lampwork
 from lampwork.bench import DEFAULT_ROUNDS
+from lampwork.bench.engines import ENGINES
 from lampwork.bench.measure import measure
 from lampwork.bench.report import Report, Result, Start
 from lampwork.bench.table import MISSING, format_peak, format_seconds, format_table
@@ -50,6 +51,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=positive_integer, default=DEFAULT_ROUNDS, help="as for lampwork bench")
     parser.add_argument("--reuse", type=Path, metavar="DIR", help="keep the peers' exports and caches here")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write every report there, as JSON")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the speed-ups there; needs matplotlib")
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
@@ -70,16 +72,19 @@ def main() -> int:
             options.save.write_text(json.dumps({name: asdict(report) for name, report in reports.items()}, indent=2))
     if reports:
         print(summarise(reports))
+        if options.chart:
+            draw(_by_workload(reports), options.chart)
     return 1 if len(reports) < len(names) or any(report.lampwork_failed for report in reports.values()) else 0
 
 
 def summarise(reports: Mapping[str, Report]) -> str:
-    results = {name: {result.engine: result for result in report.results} for name, report in reports.items()}
+    results = _by_workload(reports)
     first = next(iter(reports.values()))
     packages = ", ".join(f"{package} {version}" for package, version in first.packages.items())
     sections = {
         "Steady time, and speed-up over eager": _by_engine(results, _steady),
-        "Geometric mean of the speed-ups on the models": _geometric_means(results),
+        "Lampwork's speed-up over the fastest other engine": _against_the_best(results),
+        "Geometric mean of the speed-ups on the first five models": _geometric_means(results),
         "Time to the end of the second call, cold / cached": _by_engine(results, _cold_and_cached(_two_calls)),
         "Peak memory in MB, cold / cached": _by_engine(results, _cold_and_cached(format_peak)),
         "Error against eager": _by_engine(results, lambda r: MISSING if r.error is None else f"{r.error:.1e}"),
@@ -94,7 +99,7 @@ def summarise(reports: Mapping[str, Report]) -> str:
 
 def _by_engine(results: Results, cell: Callable[[Result], str]) -> str:
     engines = next(iter(results.values()))
-    return _markdown(["", *engines], [[name, *map(cell, row.values())] for name, row in results.items()])
+    return markdown(["", *engines], [[name, *map(cell, row.values())] for name, row in results.items()])
 
 
 def _steady(result: Result) -> str:
@@ -124,7 +129,46 @@ def _geometric_means(results: Results) -> str:
         return f"{geometric_mean(ratios):.2f}x" if len(ratios) == len(models) else MISSING
 
     engines = list(models[0])
-    return _markdown(["", *engines], [[f"over {base}", *(mean(name, base) for name in engines)] for base in engines])
+    return markdown(["", *engines], [[f"over {base}", *(mean(name, base) for name in engines)] for base in engines])
+
+
+def _leads(results: Results) -> dict[str, tuple[str, float]]:
+    """For each workload, the fastest engine that isn't ours, and its time over Lampwork's."""
+    leads = {}
+    for name, row in results.items():
+        peers = {e: r.steady_seconds for e, r in row.items() if r.steady_seconds and not ENGINES[e].ours}
+        if "lampwork" in row and (ours := row["lampwork"].steady_seconds):
+            best = min(peers, key=peers.__getitem__)
+            leads[name] = best, peers[best] / ours
+    return leads
+
+
+def _against_the_best(results: Results) -> str:
+    if len(leads := _leads(results)) < len(results):
+        return ""
+    rows = [[name, peer, f"{lead:.2f}x"] for name, (peer, lead) in leads.items()]
+    mean = geometric_mean([lead for _, lead in leads.values()])
+    return markdown(["", "fastest other", "speed-up"], [*rows, ["geometric mean", "", f"{mean:.2f}x"]])
+
+
+def draw(results: Results, path: Path) -> None:
+    from matplotlib import pyplot
+
+    leads = sorted(_leads(results).items(), key=lambda item: item[1][1])
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(7, 1 + 0.25 * len(leads)), layout="constrained")
+    colours = ["#c2410c" if lead >= 1 else "#64748b" for _, (_, lead) in leads]
+    bars = axes.barh([name for name, _ in leads], [lead for _, (_, lead) in leads], color=colours)
+    axes.bar_label(bars, [f"{lead:.2f}x {peer}" for _, (peer, lead) in leads], padding=4, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.25, y=0.01)
+    axes.set_xlabel("Lampwork's speed-up over the fastest other engine")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def _by_workload(reports: Mapping[str, Report]) -> Results:
+    return {name: {result.engine: result for result in report.results} for name, report in reports.items()}
 
 
 def _compilations(results: Results) -> str:
@@ -135,10 +179,10 @@ def _compilations(results: Results) -> str:
                 seconds = f"{format_seconds(cold.compile_seconds)} / {format_seconds(cached.compile_seconds)}"
                 left = (", ".join(cached.torch_ops) or "nothing") if cached.ran else "everything"
                 rows.append([name, r.engine, seconds, str(cached.kernels), left])
-    return _markdown(["", "engine", "compiling, cold / cached", "kernels", "left to PyTorch"], rows) if rows else ""
+    return markdown(["", "engine", "compiling, cold / cached", "kernels", "left to PyTorch"], rows) if rows else ""
 
 
-def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     rule = ["---", *["---:"] * (len(headings) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, rule, *rows))
 
