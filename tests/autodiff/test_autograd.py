@@ -254,7 +254,8 @@ def test_a_checkpoint_around_the_call(reentrant, served_by):
     agrees(scenario, served_by=served_by)
 
 
-def test_an_unused_result_gives_no_gradient_and_no_nan():
+@both_routes
+def test_an_unused_result_gives_no_gradient_and_no_nan(route):
     def scenario(compile_):
         fast, turn = compile_(lambda x, y, z: (x * z, (y * 0).log() * z, x.argmax())), iter([0, 0, 1])
 
@@ -265,15 +266,16 @@ def test_an_unused_result_gives_no_gradient_and_no_nan():
 
         return step
 
-    agrees(scenario)
+    agrees(scenario, route)
 
 
-def test_an_unused_piece_of_a_split_counts_as_zeros():
+@both_routes
+def test_an_unused_piece_of_a_split_counts_as_zeros(route):
     def scenario(compile_):
         fast = compile_(lambda x: [piece.sin() for piece in x.exp().chunk(2)])
         return lambda: torch.autograd.grad(fast(x := leaf(6))[1].sum(), x)
 
-    agrees(scenario)
+    agrees(scenario, route)
 
 
 def test_results_that_are_views_or_inputs_stay_so():
@@ -391,7 +393,8 @@ def test_a_bad_index_raises_eagers_error():
     assert lampwork.versions(fast)[0].calls == 1
 
 
-def test_a_gradient_penalty():
+@both_routes
+def test_a_gradient_penalty(route):
     def scenario(compile_):
         model = nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Dropout(0.3), nn.Softplus())
         model[0].weight.register_hook(lambda grad: grad * 2)
@@ -408,15 +411,42 @@ def test_a_gradient_penalty():
 
         return step
 
-    agrees(scenario)
+    agrees(scenario, route)
 
 
-def test_third_derivatives_and_batched_jacobians():
-    fast, x = warmed(lambda x: x.sin() * x, (3,)), leaf(3)
+@both_routes
+def test_third_derivatives(route):
+    fast, x = warmed(lambda x: x.sin() * x, (3,), route=route), leaf(3)
     slope = fast(x)
     for _ in range(3):
         [slope] = torch.autograd.grad(slope.sum(), x, create_graph=True)
     torch.testing.assert_close(slope, -3 * x.sin() - x * x.cos())
+
+
+@both_routes
+def test_second_derivatives_through_views_autocast_and_two_calls(route):
+    def function(x, weight):
+        hidden = (x @ weight).float().square()
+        return hidden[1:], x.t(), hidden[:2], (x * 3).view(-1)
+
+    def scenario(compile_):
+        fast = compile_(function)
+
+        def step():
+            x, weight = (torch.randint(-1, 2, (3, 3)).float().requires_grad_() for _ in range(2))  # so sums are exact
+            with torch.autocast("cpu", torch.bfloat16):
+                flat = fast(x, weight)[3]
+                tail, turned, head, _ = fast(flat.view(3, 3), weight)
+            [slope] = torch.autograd.grad((tail + head).sum() + turned.square().sum(), x, create_graph=True)
+            return slope, torch.autograd.grad(slope.sum(), (x, weight))
+
+        return step
+
+    agrees(scenario, route)
+
+
+def test_batched_jacobians():
+    fast, x = warmed(lambda x: x.sin() * x, (3,)), leaf(3)
     jacobian = torch.autograd.functional.jacobian(fast, x, vectorize=True)
     torch.testing.assert_close(jacobian, (x.sin() + x * x.cos()).diag())
 
@@ -428,12 +458,41 @@ def test_forward_mode_runs_in_pytorch():
         torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(result).tangent, x.cos())
 
 
-def test_the_dynamo_route_never_gives_a_gradient_without_its_graph():
-    x = leaf(3, 3)
-    loss = warmed(lambda x: (x + 1).cumsum(0).exp().sum(), (3, 3), route="dynamo")(x)
-    with pytest.raises(RuntimeError, match=r"create_graph|double backward"):
-        [slope] = torch.autograd.grad(loss, x, create_graph=True)
-        (slope.sum() + x.sum()).backward()
+def test_dynamo_refuses_higher_derivatives_of_a_custom_function():
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 3 * grad * ctx.saved_tensors[0] ** 2
+
+    x = leaf(3)
+    loss = warmed(lambda x: Cube.apply(x + 1).sum(), (3,), route="dynamo")(x)
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
+@both_routes
+def test_unused_results_beside_a_written_input_at_changing_sizes(route):
+    def function(total, x, y):
+        total.mul_(x.sin())
+        return x.argmax(), y.exp(), torch.cat([x, y]).cos()
+
+    def scenario(compile_):
+        fast, sizes = compile_(function), iter(range(2, 99))
+
+        def gradients_through(used):
+            inputs = [leaf(size) for size in [next(sizes)] * 3]
+            total = inputs[0] * 2
+            results = total, *fast(total, *inputs[1:])
+            return torch.autograd.grad(results[used].sum(), inputs, allow_unused=True)
+
+        return lambda: [gradients_through(used) for used in (0, 2, 3)]
+
+    agrees(scenario, route, served_by="dynamo")
 
 
 def test_a_result_that_feeds_another_shows_its_gradient():
@@ -460,8 +519,9 @@ def test_a_result_that_feeds_another_shows_its_gradient():
     agrees(scenario)
 
 
-def test_a_call_leaves_no_cycle_and_keeps_no_input_after_backward():
-    fast = warmed(lambda x: x.exp(), (3,))
+@both_routes
+def test_a_call_leaves_no_cycle_and_keeps_no_input_after_backward(route):
+    fast = warmed(lambda x: x.exp(), (3,), route=route)
     gc.disable()
     try:
         x = leaf(3) * 2
