@@ -14,10 +14,11 @@ import torch
 
 from lampwork import logs
 from lampwork.frontend.version import Version
-from lampwork.settings import Settings, disabled_by_environment
+from lampwork.settings import NATIVE, Settings, disabled_by_environment
 
 # Dynamo tells a back end nothing of what the user compiled, so versions are filed under that module or code object.
 _versions_by_owner: weakref.WeakKeyDictionary[Any, list[Version]] = weakref.WeakKeyDictionary()
+_has_been_used = False  # Dynamo remembers which sizes vary for longer than it keeps our versions
 
 
 class Backend:
@@ -40,12 +41,20 @@ class Backend:
             return graph.forward
         from lampwork.frontend import bridge
 
+        global _has_been_used
+        _has_been_used = True
         logs.configure()
         started = time.perf_counter()
         owners = _owners(_callable_being_compiled())
         known = _versions_by_owner.get(owners[0]) if owners else None
         version = Version("Dynamo captured another graph" if known else "first call", "dynamo")
-        run = bridge.compile_dynamo_graph(graph, example_inputs, settings, version, bridge.tracing_one_graph())
+        run: Callable[..., Any]
+        if _frame_of("torch._dynamo.aot_compile", "aot_compile_fullgraph"):
+            from lampwork.frontend.aot import compile_ahead
+
+            run = compile_ahead(graph, example_inputs, settings, version)
+        else:
+            run = bridge.compile_dynamo_graph(graph, example_inputs, settings, version, bridge.tracing_one_graph())
         version.compile_seconds = time.perf_counter() - started
         for owner in owners:
             _versions_by_owner.setdefault(owner, []).append(version)
@@ -53,7 +62,11 @@ class Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`, which drops the compiled code itself."""
+        global _has_been_used
+        _has_been_used = False
         _versions_by_owner.clear()
+        if pipeline := sys.modules.get("lampwork.pipeline"):
+            pipeline.release()
 
 
 backend = Backend(Settings())
@@ -61,11 +74,16 @@ backend = Backend(Settings())
 
 def create_backend(**settings: Any) -> Backend:
     """A back end for `torch.compile` with these settings."""
-    return Backend(Settings().updated(**settings))
+    chosen = Settings().updated(**settings)
+    if chosen.engine != NATIVE:
+        from lampwork.engines import load_engine
+
+        load_engine(chosen)  # so that a missing engine is an error now
+    return Backend(chosen)
 
 
 def has_versions() -> bool:
-    return bool(_versions_by_owner)
+    return _has_been_used
 
 
 def versions_of(compiled: object) -> list[Version] | None:
@@ -77,12 +95,15 @@ def versions_of(compiled: object) -> list[Version] | None:
 
 
 def _callable_being_compiled() -> object:
+    frame = _frame_of("torch._dynamo.eval_frame", "compile_wrapper")
+    return frame and frame.f_locals.get("fn")
+
+
+def _frame_of(module: str, function: str) -> FrameType | None:
     frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame":
-            return frame.f_locals.get("fn")
+    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (module, function):
         frame = frame.f_back
-    return None
+    return frame
 
 
 def _owners(target: Any) -> list[Any]:

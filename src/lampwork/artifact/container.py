@@ -1,0 +1,200 @@
+"""The outside of a saved file: named tensors and sections of bytes, in the safetensors layout, with checksums."""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, NamedTuple
+
+from lampwork.artifact.layouts import ELEMENTS
+from lampwork.errors import ArtifactError, LampworkError
+
+FORMAT_VERSION = 1
+SECTION_PREFIX = "lampwork/"
+MOST_HEADER_BYTES, MOST_SECTION_BYTES = 32 << 20, 512 << 20  # the second for all of them together
+
+_MAGIC = b'{"__metadata__":{"format":"lampwork","version":"'
+_OPENING = re.compile(re.escape(_MAGIC) + rb'(\d{1,9})",(?:"checksum":"([0-9a-f]{8})",)?')
+_LENGTH_BYTES, _PAGE, _CHUNK = 8, 4096, 1 << 20
+_CHUNKS_SAMPLED = 8  # of the weights, by a load that doesn't read them all
+_ELEMENT_BYTES = {element.stored_as: element.size for element in reversed(ELEMENTS.values())} | {"U8": 1}
+
+
+class Entry(NamedTuple):
+    """A tensor to write."""
+
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Whatever is wrong with the contents of a file comes out as one kind of error."""
+    try:
+        yield
+    except LampworkError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        problem = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ArtifactError(f"{name} is malformed, or needs a newer Lampwork: {problem[:300]}.") from error
+
+
+def expect(holds: object, complaint: str) -> None:
+    if not holds:
+        raise ValueError(complaint)
+
+
+class Container:
+    """The file's memory is a private mapping: shared between processes until written, and never written back."""
+
+    def __init__(self, file: BinaryIO, name: str, *, reads_all: bool) -> None:
+        self.name, self.size = name, os.fstat(file.fileno()).st_size
+        header = self._header(file)
+        self._start = _LENGTH_BYTES + len(header)
+        with reading(name):
+            entries = json.loads(header)
+            checksums = entries.pop("__metadata__")["chunks"]
+            self._spans = _spans(entries)
+            self._check_size()
+            self._check_chunks(file, checksums, reads_all)
+        self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    @staticmethod
+    def open(path: str | os.PathLike[str], *, reads_all: bool = False) -> Container:
+        name = os.fspath(path)
+        if not stat.S_ISREG(os.stat(name).st_mode):
+            raise ArtifactError(f"{name} is not a regular file.")
+        with open(name, "rb", buffering=0) as file:
+            return Container(file, name, reads_all=reads_all)
+
+    def span(self, name: str) -> tuple[int, int]:
+        """Where a tensor's bytes start and end in the file."""
+        start, end = self._spans[name]
+        return self._start + start, self._start + end
+
+    def section(self, name: str) -> bytes:
+        return self.memory[slice(*self.span(SECTION_PREFIX + name))]
+
+    def _header(self, file: BinaryIO) -> bytes:
+        first = file.read(_LENGTH_BYTES + _PAGE)
+        length, opening = int.from_bytes(first[:_LENGTH_BYTES], "little"), _OPENING.match(first, _LENGTH_BYTES)
+        if opening is None:
+            is_cut = len(first) < _PAGE and _MAGIC.startswith(first[_LENGTH_BYTES:][: len(_MAGIC)])
+            raise ArtifactError(f"{self.name} is {'truncated, or ' * is_cut}not a file that lampwork.save wrote.")
+        if (version := int(opening[1])) > FORMAT_VERSION:
+            raise ArtifactError(
+                f"{self.name} has format version {version}, and this Lampwork reads up to {FORMAT_VERSION}. "
+                "Upgrade to a newer Lampwork."
+            )
+        if length > MOST_HEADER_BYTES:
+            raise ArtifactError(f"{self.name} is corrupt: its header claims {length} bytes, past the limit of 32 MiB.")
+        header = os.pread(file.fileno(), length, _LENGTH_BYTES)
+        if len(header) < length:
+            raise ArtifactError(f"{self.name} is truncated: it ends within its header.")
+        if version < 1 or opening[2] != _checksum(header[opening.end() - _LENGTH_BYTES :]).encode():
+            raise ArtifactError(f"{self.name} is corrupt: its header fails its checksum.")
+        return header
+
+    def _check_size(self) -> None:
+        expected = self._start + max([end for _, end in self._spans.values()], default=0)
+        if self.size != expected:
+            problem = "truncated" if self.size < expected else "corrupt"
+            raise ArtifactError(f"{self.name} is {problem}: it has {self.size} bytes, and should have {expected}.")
+
+    def _check_chunks(self, file: BinaryIO, checksums: str, reads_all: bool) -> None:
+        """Reads rather than maps, so that weights which no call uses never count as resident."""
+        count = -(-(self.size - self._start) // _CHUNK)
+        expect(len(checksums) == 8 * count, "it has the wrong number of checksums")
+        sections = [start for name, (start, _) in self._spans.items() if name.startswith(SECTION_PREFIX)]
+        if self.size - self._start - min(sections) > MOST_SECTION_BYTES:
+            raise ArtifactError(f"{self.name} is too large: its graphs and code are past the limit of 512 MiB.")
+        weights = min(sections) // _CHUNK
+        step = 1 if reads_all else max(1, -(-weights // _CHUNKS_SAMPLED))
+        for number in [*range(weights, count), *range(0, weights, step)]:
+            start = self._start + number * _CHUNK
+            if _checksum(os.pread(file.fileno(), _CHUNK, start)) != checksums[8 * number : 8 * number + 8]:
+                raise ArtifactError(f"{self.name} is corrupt: the mebibyte from byte {start} fails its checksum.")
+
+
+def _checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def _spans(entries: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    spans = {name: (*entry["data_offsets"],) for name, entry in entries.items()}
+    reached = 0
+    for name, (start, end) in sorted(spans.items(), key=lambda pair: pair[1]):
+        shape = entries[name]["shape"]
+        expect(len(shape) <= 64 and all(type(n) is int and n >= 0 for n in (start, end, *shape)), "a size is bad")
+        size = math.prod(shape) * _ELEMENT_BYTES[entries[name]["dtype"]]
+        expect(start == reached and end == start + size, f"{name} is out of place")
+        reached = end
+    return spans
+
+
+def write(path: str | os.PathLike[str], tensors: Mapping[str, Entry], sections: Mapping[str, bytes]) -> None:
+    """The file appears whole or not at all, and whoever has the old one open keeps it."""
+    path = os.path.realpath(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ArtifactError(f"{path} is not a regular file.")
+    partial = os.path.join(os.path.dirname(path), f".lampwork-{os.urandom(8).hex()}.partial")
+    try:
+        with open(partial, "xb") as file:
+            with suppress(FileNotFoundError):
+                os.chmod(partial, stat.S_IMODE(os.stat(path).st_mode))
+            write_to(file, tensors, sections)
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except BaseException as error:
+        with suppress(OSError):
+            os.unlink(partial)
+        if isinstance(error, OSError) and error.filename == partial:
+            error.filename = path
+        raise
+
+
+def write_to(file: BinaryIO, tensors: Mapping[str, Entry], sections: Mapping[str, bytes]) -> None:
+    if sum(map(len, sections.values())) > MOST_SECTION_BYTES:
+        raise ArtifactError("The graphs and code are past a file's limit of 512 MiB. Save fewer versions or targets.")
+    # The layout allows no gaps, so the roundest sizes go first: each tensor then starts as aligned as its size is.
+    entries = dict(sorted(tensors.items(), key=lambda pair: -math.gcd(pair[1].data.nbytes, _PAGE)))
+    entries |= {SECTION_PREFIX + name: Entry("U8", (len(data),), memoryview(data)) for name, data in sections.items()}
+    table, end = {}, 0
+    for name, entry in entries.items():
+        table[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.data.nbytes]}
+        end += entry.data.nbytes
+
+    checksums = [0] * -(-end // _CHUNK)
+    header_bytes = len(_header_for(table, checksums))
+    if header_bytes > MOST_HEADER_BYTES:
+        raise ArtifactError("There are too many tensors: their list is past a file's limit of 32 MiB.")
+    file.seek(header_bytes)
+    position = 0
+    for entry in entries.values():
+        rest = entry.data
+        while rest:
+            number, offset = divmod(position, _CHUNK)
+            piece, rest = rest[: _CHUNK - offset], rest[_CHUNK - offset :]
+            checksums[number] = zlib.crc32(piece, checksums[number])
+            position += len(piece)
+        file.write(entry.data)
+    file.seek(0)
+    file.write(_header_for(table, checksums))
+    file.flush()
+
+
+def _header_for(table: dict[str, Any], checksums: list[int]) -> bytes:
+    chunks = "".join(f"{checksum:08x}" for checksum in checksums)
+    rest = f'"chunks":"{chunks}"}},{json.dumps(table, separators=(",", ":"))[1:]}'.encode()
+    opening = _MAGIC + b'%d","checksum":"%%s",' % FORMAT_VERSION
+    rest += b" " * (-(_LENGTH_BYTES + len(opening % (b"0" * 8)) + len(rest)) % _PAGE)
+    header = opening % _checksum(rest).encode() + rest
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header

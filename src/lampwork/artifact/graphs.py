@@ -1,0 +1,164 @@
+"""Tensor graphs as JSON. This, not the machine code, is what every later release must go on reading.
+
+An operation is stored by the names of its class and fields, and read back by the fields' types. So a new operation, or
+a new field with a default, needs nothing here, and none may ever be renamed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from lampwork.artifact import expressions
+from lampwork.artifact.container import expect
+from lampwork.artifact.expressions import LIMIT, NAME
+from lampwork.artifact.manifest import Json
+from lampwork.ir import graph as ir
+from lampwork.ir import index
+from lampwork.ir.dtypes import DType
+from lampwork.ir.index import Axis, Formula, Index, Symbol
+from lampwork.ir.verifier import InvalidGraph, verify
+
+OPERATIONS: dict[str, Any] = {name.strip(): getattr(ir, name.strip()) for name in str(ir.Op).split("|")}
+_MOST_NODES, _MOST_DIMENSIONS, _MOST_TERMS, _DEEPEST = 500_000, 64, 256, 64
+
+
+@functools.cache
+def field_types(operation: Any) -> dict[str, Any]:
+    return typing.get_type_hints(operation, localns={"Formula": Formula})
+
+
+def _parts(op: Any) -> dict[str, Any]:
+    """A field that has its default is left out, so that a file stays readable by releases from before that field."""
+    return {f.name: getattr(op, f.name) for f in dataclasses.fields(op) if getattr(op, f.name) != f.default}
+
+
+def _formulas(value: Any) -> Iterator[Formula]:
+    if isinstance(value, Formula):
+        yield value
+    elif isinstance(value, tuple | list):
+        for element in value:
+            yield from _formulas(element)
+
+
+def symbols_of(graph: ir.Graph) -> list[Symbol]:
+    parts = [(node.shape, *_parts(node.op).values()) for node in graph.nodes] + [out.strides for out in graph.outputs]
+    return index.symbols(set(_formulas(parts)))
+
+
+def encode_graph(graph: ir.Graph) -> Json:
+    numbers = {node: number for number, node in enumerate(graph.nodes)}
+    formulas: dict[Formula, int] = {}
+
+    def field(value: Any) -> Json:
+        if isinstance(value, Formula):
+            return {"formula": formulas.setdefault(value, len(formulas))}
+        if isinstance(value, tuple):
+            return [field(element) for element in value]
+        if isinstance(value, DType):
+            return value.name
+        return {"float": repr(float(value))} if isinstance(value, float) else value
+
+    nodes = [
+        [
+            type(node.op).__name__,
+            {name: field(value) for name, value in _parts(node.op).items()},
+            [numbers[arg] for arg in node.args],
+            field(node.shape),
+            node.dtype.name,
+        ]
+        for node in graph.nodes
+    ]
+    outputs = [[numbers[output.value], field(output.strides)] for output in graph.outputs]
+    return {
+        "symbols": {symbol.name: [symbol.least, symbol.hint] for symbol in symbols_of(graph)},
+        "formulas": [expressions.encode(formula) for formula in formulas],
+        "nodes": nodes,
+        "outputs": outputs,
+        "checks": [[numbers[check.holds], check.label] for check in graph.checks],
+        "writes": [[numbers[write.target], numbers[write.value]] for write in graph.writes],
+    }
+
+
+def decode_graph(given: Json) -> ir.Graph:
+    """To be called while `reading`. The result has passed the verifier."""
+    expect(len(given["nodes"]) <= _MOST_NODES, "a graph is too large")
+    decoder, graph = _Decoder(given), ir.Graph()
+
+    def node(number: Json) -> ir.Node:
+        expect(type(number) is int and number >= 0, "a node has a bad number")
+        return graph.nodes[number]
+
+    for name, fields, args, shape, dtype in given["nodes"]:
+        expect(name in OPERATIONS, f"it has the unknown operation {name}")
+        kinds = field_types(OPERATIONS[name])
+        expect(fields.keys() <= kinds.keys(), f"its {name} has an unknown setting")
+        op = OPERATIONS[name](**{field: decoder.field(value, kinds[field]) for field, value in fields.items()})
+        graph.nodes.append(ir.Node(op, tuple(map(node, args)), decoder.sizes(shape), DType[dtype]))
+    graph.outputs += [ir.Output(node(value), decoder.sizes(strides)) for value, strides in given["outputs"]]
+    graph.checks += [ir.Check(node(holds), decoder.field(label, int | None)) for holds, label in given["checks"]]
+    graph.writes += [ir.Write(node(target), node(value)) for target, value in given["writes"]]
+    try:
+        verify(graph)
+    except InvalidGraph as error:
+        raise ValueError(f"a graph fails verification: {error}") from None
+    return graph
+
+
+class _Decoder:
+    def __init__(self, given: Json) -> None:
+        self._symbols = {}
+        for name, (least, hint) in given["symbols"].items():
+            expect(NAME.fullmatch(name), "a symbol has a bad name")
+            self._symbols[name] = Symbol(name, self.field(least, int | None), self.field(hint, int))
+        self._formulas = [self._formula(formula, 0) for formula in given["formulas"]]
+
+    def sizes(self, value: Json) -> ir.Shape:
+        sizes: ir.Shape = self.field(value, tuple[int | Formula, ...])
+        return sizes
+
+    def field(self, value: Json, kind: Any) -> Any:
+        origin, parts = typing.get_origin(kind), typing.get_args(kind)
+        if origin is tuple:
+            expect(type(value) is list and len(value) <= 4 * _MOST_DIMENSIONS, "a setting is not a short list")
+            kinds = [parts[0]] * len(value) if parts[-1] is ... else parts
+            return tuple([self.field(element, part) for element, part in zip(value, kinds, strict=True)])
+        if type(value) is dict:
+            [(tag, content)] = value.items()
+            expect(tag in ("float", "formula"), "a setting is of an unknown kind")
+            value = float(content) if tag == "float" else self._formulas[content]
+        expect(type(value) is not int or -LIMIT <= value < LIMIT, "a number is past 64 bits")
+        for choice in parts if origin in (types.UnionType, typing.Union) else [kind]:
+            if typing.get_origin(choice) is typing.Literal:
+                if value in typing.get_args(choice):
+                    return value
+            elif typing.get_origin(choice) is tuple:
+                if type(value) is list:
+                    return self.field(value, choice)
+            elif choice is DType and type(value) is str:
+                return DType[value]
+            elif isinstance(value, choice) or (choice is float and type(value) is int):
+                return value
+        raise ValueError("a setting has the wrong type")
+
+    def _formula(self, expression: Json, depth: int) -> Index:
+        if type(expression) is not list:
+            return self._symbols[expression] if type(expression) is str else int(self.field(expression, int))
+        head, *operands = expression
+        expect(depth < _DEEPEST and len(operands) <= _MOST_TERMS, "a formula is too large")
+        if head == "axis":
+            name, extent = operands
+            expect(NAME.fullmatch(name), "an axis has a bad name")
+            return Axis(name, self._formula(extent, depth + 1))
+        parts = [self._formula(operand, depth + 1) for operand in operands]
+        if head == "+":
+            return sum(parts)
+        if head == "*":
+            expect(math.prod(len(index.terms_of(part)) for part in parts) <= _MOST_TERMS, "a formula is too large")
+            return index.product(parts)
+        return {"//": index.Quotient, "%": index.Remainder, "max": index.Maximum}[head].apply(*parts)

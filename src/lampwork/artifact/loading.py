@@ -1,0 +1,103 @@
+"""`lampwork.load`, and the callable that it gives."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from lampwork.artifact.arguments import Match, by_name, describe_call
+from lampwork.artifact.code import SavedCode, usable_target
+from lampwork.artifact.container import Container, reading
+from lampwork.artifact.execution import Blocks, Routine, import_tensors
+from lampwork.artifact.manifest import NATIVE, TRITON, Manifest, read_manifest
+from lampwork.artifact.state import State, Unrepeated
+from lampwork.artifact.summary import Summary, accepted_calls, summarise
+from lampwork.errors import ArtifactError, CheckFailed, LampworkError, MissError, SettingsError
+from lampwork.runtime.threads import MOST_THREADS
+
+
+class BadValue(LampworkError, IndexError, RuntimeError):
+    """Eager raises one of the two, depending on the operator."""
+
+
+def load(
+    path: str | os.PathLike[str], model: Any = None, *, threads: int | None = None, rebuild: bool = False
+) -> LoadedModel:
+    """Opens what `lampwork.save` wrote. The result takes and gives tensors, or else NumPy arrays.
+
+    With `model`, it runs on that module's live weights. The file's machine code is trusted like a shared library's:
+    `rebuild=True` ignores it, checks the whole file, and compiles the verified graph instead.
+    """
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MOST_THREADS):
+        raise SettingsError(f"threads must be a number from 1 to {MOST_THREADS}, not {threads!r}")
+    torch = sys.modules.get("torch")
+    if model is not None and (torch is None or not isinstance(model, torch.nn.Module)):
+        raise TypeError(f"lampwork.load takes its weights from a torch.nn.Module, not from a {type(model).__name__}")
+    return LoadedModel(Container.open(path, reads_all=rebuild), model, threads, rebuild=rebuild)
+
+
+class LoadedModel:
+    """Calls like the model that was saved, without gradients. Any number of threads may call it at once."""
+
+    def __init__(self, container: Container, model: Any, threads: int | None, *, rebuild: bool) -> None:
+        self._container = container
+        self._manifest = manifest = read_manifest(container)
+        if manifest.torch_ops:
+            import_tensors(manifest.torch_ops)
+        with reading(container.name):
+            state = State(container, manifest.state, model)
+            used = [kernels for kernels in (NATIVE, TRITON) if manifest.blocks(kernels)]
+            blocks = {kernels: _blocks(container, manifest, kernels, threads, rebuild) for kernels in used}
+        self._routines = [Routine(version, manifest, blocks, state, container.name) for version in manifest.versions]
+
+    @property
+    def info(self) -> Summary:
+        return summarise(self._container, self._manifest)
+
+    def __repr__(self) -> str:
+        return f"<lampwork.load of {self._container.name!r}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        parameters = self._manifest.parameters
+        given = by_name(parameters, args, kwargs)
+        expectations = []
+        for routine in self._routines:
+            match = Match(routine.version)
+            if match.accepts(parameters, given) and (bound := routine.bind(match)) is not None:
+                try:
+                    return routine.run(bound, match.tensors)
+                except Unrepeated as error:
+                    expectations.append(str(error))
+                except CheckFailed as error:
+                    if error.label is None:
+                        raise BadValue("an index is out of range, or an integer is divided by zero") from None
+                    expectations.append(dict(enumerate(routine.version.checks)).get(error.label, "a check held"))
+        name = self._container.name
+        if expectations:
+            raise MissError(
+                f"{name} doesn't cover these values. When it was saved, {'; or '.join(dict.fromkeys(expectations))}. "
+                "Give lampwork.precompile an example like this call, and save again."
+            )
+        with reading(name):
+            accepted = "".join(f"\n  {call}" for call in accepted_calls(self._manifest))
+        raise MissError(f"{name} has no version for {describe_call(given)}. It accepts:{accepted}")
+
+
+def _blocks(container: Container, manifest: Manifest, kernels: str, threads: int | None, rebuild: bool) -> Blocks:
+    try:
+        if kernels == NATIVE and not rebuild and (target := usable_target(manifest)):
+            return SavedCode(container, target, threads)
+        if kernels == TRITON and not rebuild:
+            from lampwork.artifact.devices import SavedDeviceCode
+
+            if SavedDeviceCode.is_in(manifest):
+                return SavedDeviceCode(container, manifest)
+        from lampwork.artifact.rebuilding import RebuiltCode
+
+        return RebuiltCode(container, manifest, kernels, threads, proves_bounds=rebuild)
+    except ImportError as error:
+        cause = "rebuild=True was given" if rebuild else "its machine code is for another processor or Lampwork"
+        raise ArtifactError(
+            f"{container.name} must be rebuilt, as {cause}, and that needs {error.name}: {error}."
+        ) from error

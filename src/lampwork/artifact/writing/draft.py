@@ -1,0 +1,91 @@
+"""A file while its versions are being added."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from lampwork.artifact.container import Entry
+from lampwork.artifact.graphs import decode_graph, encode_graph
+from lampwork.artifact.manifest import NATIVE, TRITON, Json, Manifest, Parameters, Version
+from lampwork.artifact.writing import machine_code
+from lampwork.artifact.writing.weights import Weights
+from lampwork.codegen.cpu.target import TARGET_NAMES, host_target
+from lampwork.errors import ArtifactError, SettingsError
+from lampwork.ir.graph import Graph
+from lampwork.settings import unknown
+
+_GPU_TARGET = re.compile(r"sm_(\d{2,3})")
+
+
+def parse_targets(targets: str | Iterable[str] | None, default: str | None = None) -> list[str]:
+    if targets is None:
+        return [host_target(default).name]
+    if not isinstance(targets, Iterable):
+        raise SettingsError(f"targets must be a list of names, such as {list(TARGET_NAMES[2:])}, not {targets!r}")
+    names = [targets] if isinstance(targets, str) else list(targets)
+    for name in names:
+        if not isinstance(name, str) or not (name in TARGET_NAMES or _GPU_TARGET.fullmatch(name)):
+            raise unknown("target", name, [*TARGET_NAMES, "sm_80", "sm_90"])
+    return list(dict.fromkeys(names))
+
+
+def _as_json(value: Json) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+class Draft:
+    def __init__(self, name: str, parameters: Parameters, module: torch.nn.Module | None) -> None:
+        self._name, self._parameters = name, parameters
+        self.weights = Weights(module)
+        self.versions: list[Version] = []
+        self.torch_ops: dict[str, None] = {}
+        self.uncovered: list[str] = []
+        self.device_blocks: dict[tuple[int, str], Any] = {}
+        self._graphs: dict[bytes, int] = {}
+
+    def graph_number(self, graph: Graph) -> int:
+        return self._graphs.setdefault(_as_json(encode_graph(graph)), len(self._graphs))
+
+    def contents(self, targets: Sequence[str], *, weights: bool) -> tuple[dict[str, Entry], dict[str, bytes]]:
+        """The tensors and sections to write."""
+        written = [name for v in self.versions for name in (*v.writes, *dict(v.updates)) if isinstance(name, str)]
+        state, tensors = self.weights.entries(set(written), stores_all=weights)
+        manifest = Manifest(
+            name=self._name,
+            producer=f"lampwork {metadata.version('lampwork')}",
+            parameters=self._parameters,
+            state={},
+            versions=self.versions,
+            graphs=len(self._graphs),
+            code=[],
+            torch_ops=list(self.torch_ops),
+            uncovered=self.uncovered,
+        )
+        sections = {f"graph/{number}": text for text, number in self._graphs.items()}
+        for entry, code in self._code(manifest, sections, targets):
+            manifest.code.append(entry)
+            sections |= code
+        versions = [version._asdict() for version in self.versions]
+        program = manifest._asdict() | {"parameters": self._parameters._asdict(), "state": state, "versions": versions}
+        return tensors, {"program": _as_json(program), **sections}
+
+    def _code(self, manifest: Manifest, sections: dict[str, bytes], targets: Sequence[str]) -> list[Any]:
+        # From the graphs as they were stored, which shows that a later release will be able to rebuild them.
+        try:
+            graphs = [decode_graph(json.loads(sections[f"graph/{number}"])) for number in range(manifest.graphs)]
+        except ValueError as error:
+            raise ArtifactError(f"The model can't be saved, as a graph would not load again: {error}.") from error
+        native = {number: graphs[number] for number, _ in manifest.blocks(NATIVE)}
+        code = [machine_code.packed(native, name) for name in targets if name in TARGET_NAMES and native]
+        if self.device_blocks and targets:
+            from lampwork.artifact import devices
+
+            capabilities = [int(found[1]) for name in targets if (found := _GPU_TARGET.fullmatch(name))]
+            code.append(devices.packed([self.device_blocks[key] for key in manifest.blocks(TRITON)], capabilities))
+        return code

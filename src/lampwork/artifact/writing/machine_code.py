@@ -1,0 +1,43 @@
+"""The sections that spare a load from compiling."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from collections.abc import Mapping
+
+from lampwork.artifact.manifest import Json
+from lampwork.blocks import compile_block, schedule_block
+from lampwork.codegen.cpu import protocol
+from lampwork.codegen.cpu.target import Target, host_target, runnable_targets, target_named
+from lampwork.ir.graph import Graph
+from lampwork.runtime.code_store import object_code, support_code
+from lampwork.runtime.identity import compiler_digest
+from lampwork.runtime.loader import ObjectCode, with_support
+from lampwork.runtime.plan import Plan
+
+
+def packed(graphs: Mapping[int, Graph], name: str) -> tuple[Json, dict[str, bytes]]:
+    """The manifest's entry and the sections, for one CPU target."""
+    target = host_target(name) if name in runnable_targets() else target_named(name)
+    sections, objects = {}, [support_code(entry, target) for entry in protocol.ENTRIES]
+    for number, graph in graphs.items():
+        plan, kernels = _compiled(graph, target)
+        sections[f"code/{name}/plan/{number}"] = plan.encode()
+        objects += kernels
+    index, content = {}, bytearray()
+    for code in with_support(objects, lambda wanted: support_code(wanted, target)):
+        index[code.name] = [len(content), len(content) + len(code.code), code.imports]
+        content += code.code
+    sections |= {f"code/{name}/index": json.dumps(index).encode(), f"code/{name}/objects": bytes(content)}
+    system = sys.platform if target.architecture == host_target().architecture else "linux"
+    return {"target": name, "system": system, "compiler": compiler_digest()}, sections
+
+
+def _compiled(graph: Graph, target: Target) -> tuple[Plan, list[ObjectCode]]:
+    """What this machine can run is usually in the disk cache by now."""
+    scheduled = functools.cache(lambda: schedule_block(graph, target))
+    plan = compile_block(graph, target).plan if target.name in runnable_targets() else scheduled().plan
+    kernels = [object_code(name, target, lambda name: scheduled().emit(name)) for name in dict.fromkeys(plan.kernels)]
+    return plan, [code for code in kernels if code is not None]
