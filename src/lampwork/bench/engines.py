@@ -5,24 +5,24 @@ Everything slow is imported inside those functions, so that its cost lands in th
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lampwork.bench.loaders import INPUT_PREFIX, import_openvino
+
 if TYPE_CHECKING:
-    import numpy as np
-    from torch.export import ExportedProgram
+    from lampwork.bench.target import Target
+    from lampwork.bench.workload import Workload
 
-    ArrayFunction = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
-
-# Exporters drop unused inputs, so each that is left carries its position in its name.
-_INPUT_PREFIX = "bench_input_"
+SAVED = "lampwork-saved"
+SAVED_PEERS = ("aot_compile", "aotinductor", "onnxruntime")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +50,9 @@ class TorchEngine(_Engine):
 
 @dataclass(frozen=True)
 class ExportedEngine(_Engine):
-    """One process exports the model to a folder. Another, without torch, loads it to run on so many threads."""
+    """One process exports the model to a folder. Another loads it, with the engine's function in `loaders`."""
 
-    export: Callable[[ExportedProgram, Path], None]
-    load: Callable[[Path, int], ArrayFunction]
+    export: Callable[[Workload, Target, Path], None]
 
 
 def _lampwork(model: Any) -> Callable[..., Any]:
@@ -76,61 +75,66 @@ def _inductor_tuned(model: Any) -> Callable[..., Any]:
     return torch.compile(model, mode="max-autotune-no-cudagraphs")
 
 
-def _export_onnx(program: ExportedProgram, folder: Path) -> None:
+def _save(workload: Workload, target: Target, folder: Path) -> None:
+    import lampwork
+    from lampwork.bench.workload import FlatCall
+
+    lampwork.save(lampwork.precompile(FlatCall(workload), tuple(workload.tensors)), folder / "model.lamp")
+
+
+def _aot_compile(backend: str, workload: Workload, target: Target, folder: Path) -> None:
     import torch
 
-    names = [f"{_INPUT_PREFIX}{index}" for index in range(len(program.graph_signature.user_inputs))]
+    from lampwork.bench.workload import FlatCall
+
+    options: Any = {"guard_filter_fn": lambda guards: [False] * len(guards)}  # most can't be saved
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        compiled: Any = torch.compile(FlatCall(workload), fullgraph=True, backend=backend, options=options)
+        compiled.forward.aot_compile((tuple(workload.tensors), {})).save_compiled_function(str(folder / "model.pt"))
+    (folder / "target.json").write_text(json.dumps(asdict(target)))
+
+
+def _export_aotinductor(workload: Workload, target: Target, folder: Path) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    aoti_compile_and_package(workload.export(), package_path=str(folder / "model.pt2"))
+
+
+def _export_onnx(workload: Workload, target: Target, folder: Path) -> None:
+    import torch
+
+    program = workload.export()
+    names = [f"{INPUT_PREFIX}{index}" for index in range(len(program.graph_signature.user_inputs))]
     torch.onnx.export(program, f=folder / "model.onnx", input_names=names, dynamo=True, verbose=False)
 
 
-def _load_onnxruntime(folder: Path, threads: int) -> ArrayFunction:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
-    positions = {used.name: int(used.name.removeprefix(_INPUT_PREFIX)) for used in session.get_inputs()}
-    return lambda arrays: session.run(None, {name: arrays[index] for name, index in positions.items()})
-
-
-def _import_openvino() -> Any:
-    # OpenVINO reports usage on import, unless its telemetry package is absent: then it falls back on a stub.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    return openvino
-
-
-def _export_openvino(program: ExportedProgram, folder: Path) -> None:
-    openvino = _import_openvino()
-    model = openvino.convert_model(program)
+def _export_openvino(workload: Workload, target: Target, folder: Path) -> None:
+    openvino, program = import_openvino(), workload.export()
+    try:
+        model = openvino.convert_model(program)
+    except Exception:  # it lacks some composite operators, but has their parts
+        model = openvino.convert_model(program.run_decompositions())
     for index, (name, example) in enumerate(zip(program.graph_signature.user_inputs, program.example_inputs[0])):
         for port in model.inputs:
             if name in port.names:
-                port.node.friendly_name = f"{_INPUT_PREFIX}{index}"
+                port.node.friendly_name = f"{INPUT_PREFIX}{index}"
                 port.node.set_partial_shape(openvino.PartialShape(list(example.shape)))  # as fixed as the others'
     model.validate_nodes_and_infer_types()
     openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
-
-
-def _load_openvino(folder: Path, threads: int) -> ArrayFunction:
-    # Left alone, it computes in bfloat16 on processors that have it.
-    config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    model = _import_openvino().Core().compile_model(folder / "model.xml", "CPU", config)
-    positions = [int(port.node.friendly_name.removeprefix(_INPUT_PREFIX)) for port in model.inputs]
-    infer = partial(model.create_infer_request().infer, share_inputs=True, share_outputs=True)
-    return lambda arrays: infer([arrays[index] for index in positions]).to_tuple()
 
 
 ENGINES: dict[str, TorchEngine | ExportedEngine] = {
     "eager": TorchEngine(lambda model: model),
     "lampwork": TorchEngine(_lampwork, ours=True),
     "lampwork-backend": TorchEngine(lambda model: _torch_compile(model, "lampwork"), ours=True, by_default=False),
+    SAVED: ExportedEngine(_save, ours=True),
     "inductor": TorchEngine(lambda model: _torch_compile(model, "inductor"), needs_cxx=True),
     "inductor-tuned": TorchEngine(_inductor_tuned, needs_cxx=True, by_default=False),
-    "onnxruntime": ExportedEngine(_export_onnx, _load_onnxruntime, packages=("onnxruntime", "onnx", "onnxscript")),
-    "openvino": ExportedEngine(_export_openvino, _load_openvino, packages=("openvino",)),
+    "aot_compile": ExportedEngine(partial(_aot_compile, "inductor"), needs_cxx=True, by_default=False),
+    "aot_compile-lampwork": ExportedEngine(partial(_aot_compile, "lampwork"), ours=True, by_default=False),
+    "aotinductor": ExportedEngine(_export_aotinductor, needs_cxx=True, by_default=False),
+    "onnxruntime": ExportedEngine(_export_onnx, packages=("onnxruntime", "onnx", "onnxscript")),
+    "openvino": ExportedEngine(_export_openvino, packages=("openvino",)),
 }
 
 

@@ -15,11 +15,14 @@ from pathlib import Path
 
 from lampwork.bench import DEFAULT_ROUNDS
 from lampwork.bench.accuracy import relative_error
-from lampwork.bench.engines import ENGINES, ExportedEngine, default_engines
+from lampwork.bench.engines import ENGINES, SAVED, ExportedEngine, default_engines
 from lampwork.bench.process import WorkerProcess
-from lampwork.bench.report import Report, Result, Start
+from lampwork.bench.report import Report, Result, Saved, Start
+from lampwork.bench.startup import median_start, store_inputs, time_start
 from lampwork.bench.target import BenchError, Target
 from lampwork.bench.worker import Reference, Worker
+
+_MOST_STARTS = 3
 
 
 def measure(
@@ -39,6 +42,8 @@ def measure(
             home = reuse.absolute() if reuse and not ENGINES[name].ours else scratch
             with bench.noting_failure(name):
                 bench.start(name, home / name, reference)
+        if SAVED in names:
+            bench.time_starts(reference.threads, min(rounds, _MOST_STARTS))
         bench.take_turns(rounds)
     results = list(bench.results.values())
     return Report(target.name, reference.description, reference.threads, _machine(), _packages(names), results)
@@ -51,6 +56,7 @@ class _Bench:
         self._cleanup = cleanup
         self._running: dict[str, WorkerProcess] = {}
         self._environment: dict[str, str] = {}
+        self._exports: dict[str, tuple[Path, float | None]] = {}  # each folder, and the seconds taken to fill it
         self._began = time.perf_counter()
 
     def start_eager(self, folder: Path) -> Reference:
@@ -90,9 +96,22 @@ class _Bench:
             examples = self._running["eager"].call(Worker.examples)
             result.cached = process.call(Worker.start_exported, name, folder, examples, reference.threads)
             result.cold = _after_export(result.cached, *export) if export else None
+            self._exports[name] = folder, export[0] if export else None
         else:
             result.cached = process.call(Worker.start_in_torch, name, self._target)
         result.error = relative_error(process.call(Worker.run, reference.inputs), reference.outputs)
+
+    def time_starts(self, threads: int, rounds: int) -> None:
+        self._progress(f"process start to first result: {rounds} rounds of {', '.join(self._exports)}")
+        examples = self._running["eager"].call(Worker.examples)
+        starts: dict[str, list[Saved]] = {name: [] for name in self._exports}
+        for name in [*self._exports] * rounds:
+            if name in self._running:
+                with self.noting_failure(name):
+                    folder, build_seconds = self._exports[name]
+                    store_inputs(folder, examples)
+                    starts[name].append(time_start(name, folder, threads, self._environment))
+                    self.results[name].saved = replace(median_start(starts[name]), build_seconds=build_seconds)
 
     def take_turns(self, rounds: int) -> None:
         self._progress(f"steady time: {rounds} rounds of {', '.join(self._running)}")

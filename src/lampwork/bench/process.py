@@ -19,16 +19,19 @@ _Arguments = ParamSpec("_Arguments")
 _Reply = TypeVar("_Reply")
 
 
+def private_environment(folder: Path) -> dict[str, str]:
+    return {
+        "LAMPWORK_CACHE_DIR": str(folder / "lampwork"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TMPDIR": str(folder),  # Inductor keeps its precompiled headers there, whatever its cache folder
+    }
+
+
 class WorkerProcess:
     """A fresh Python process whose caches, temporary files and log are all in `folder`."""
 
     def __init__(self, folder: Path, environment: Mapping[str, str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        private = {
-            "LAMPWORK_CACHE_DIR": str(folder / "lampwork"),
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
-            "TMPDIR": str(folder),  # Inductor keeps its precompiled headers there, whatever its cache folder
-        }
         self._log = folder / "log.txt"
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -36,7 +39,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**os.environ, **environment, **private},
+                env={**os.environ, **environment, **private_environment(folder)},
             )
 
     def call(

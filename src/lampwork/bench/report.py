@@ -6,7 +6,7 @@ import json
 import statistics
 from dataclasses import asdict, dataclass, field
 
-from lampwork.bench.engines import ENGINES
+from lampwork.bench.engines import ENGINES, SAVED
 
 # A thread that loses its core stalls the rest at each barrier, so even this much can double an engine's time.
 _TOLERABLE_WAITING = 0.1
@@ -37,6 +37,17 @@ class Start:
     compilation: Compilation | None = None
 
 
+@dataclass(frozen=True)
+class Saved:
+    """An engine's saved form, and a process that does nothing but load and run it."""
+
+    build_seconds: float | None  # from the loaded model to the file
+    load_seconds: float  # importing the engine and loading the file
+    start_seconds: float  # from the start of the process to the first result
+    peak_bytes: int | None
+    file_bytes: int
+
+
 @dataclass
 class Result:
     """One engine's row. What could not be measured is None."""
@@ -50,6 +61,7 @@ class Result:
     round_waiting: list[float] = field(default_factory=list)  # seconds that threads waited for a core, per second
     cold: Start | None = None
     cached: Start | None = None
+    saved: Saved | None = None
 
     @property
     def disturbed(self) -> bool:
@@ -68,7 +80,8 @@ class Report:
 
     @property
     def lampwork_failed(self) -> bool:
-        return any(result.failure and ENGINES[result.engine].ours for result in self.results)
+        """Not every model can be saved, so that alone is no failure."""
+        return any(r.failure and ENGINES[r.engine].ours and r.engine != SAVED for r in self.results)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lampwork.bench.report import Report, Result, Start
+from lampwork.bench.report import Report, Result, Saved, Start
 
 _HEADINGS = [
     ["", "", "", "", "first call", "first call", "two calls", "two calls", "peak MB", "peak MB"],
     ["engine", "steady", "speed-up", "error", "cold", "cached", "cold", "cached", "cold", "cached"],
 ]
+SAVED_HEADINGS = ["saved by", "build", "load", "start to result", "peak MB", "file MB"]
 MISSING = "-"
 
 
 def format_table(report: Report) -> str:
-    rows = [*_HEADINGS, *map(_row, report.results)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    table = _aligned([*_HEADINGS, *map(_row, report.results)])
+    saved = [[result.engine, *saved_cells(result.saved)] for result in report.results if result.saved]
     notes = [f"{result.engine}: {note}" for result in report.results for note in _notes(result)]
     title = f"{report.target}: {report.inputs}\n{report.threads} threads on {report.machine}"
-    return "\n\n".join(part for part in (title, "\n".join(table), "\n".join(notes)) if part)
+    parts = (title, table, _aligned([SAVED_HEADINGS, *saved]) if saved else "", "\n".join(notes))
+    return "\n\n".join(part for part in parts if part)
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+
+
+def saved_cells(saved: Saved) -> list[str]:
+    times = map(format_seconds, (saved.build_seconds, saved.load_seconds, saved.start_seconds))
+    return [*times, format_peak(saved), f"{saved.file_bytes / 1e6:.0f}"]
 
 
 def format_seconds(seconds: float | None) -> str:
@@ -30,7 +41,7 @@ def format_seconds(seconds: float | None) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
-def format_peak(start: Start | None) -> str:
+def format_peak(start: Start | Saved | None) -> str:
     return f"{start.peak_bytes / 1e6:.0f}" if start and start.peak_bytes else MISSING
 
 

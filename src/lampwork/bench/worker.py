@@ -18,6 +18,7 @@ import numpy as np
 from lampwork.bench import usage
 from lampwork.bench.accuracy import vary
 from lampwork.bench.engines import ENGINES, ExportedEngine, TorchEngine
+from lampwork.bench.loaders import LOADERS
 from lampwork.bench.report import Compilation, Start
 from lampwork.bench.target import TARGET_MODULE, BenchError, Target
 
@@ -64,10 +65,8 @@ class Worker:
         return self._first_calls(began)
 
     def start_exported(self, name: str, folder: Path, inputs: list[np.ndarray], threads: int) -> Start:
-        engine = ENGINES[name]
-        assert isinstance(engine, ExportedEngine)
         began = _begin()
-        self._run_on = engine.load(folder, threads)
+        self._run_on = LOADERS[name](folder, threads)
         self._call = partial(self._run_on, inputs)
         return self._first_calls(began)
 
@@ -75,9 +74,9 @@ class Worker:
         """Export the model to `folder`. Returns the seconds taken and the peak memory."""
         engine = ENGINES[name]
         assert isinstance(engine, ExportedEngine)
-        workload = _load_for_inference(target)
+        workload = self._workload = _load_for_inference(target)
         began = _begin()
-        engine.export(workload.export(), folder)
+        engine.export(workload, target, folder)
         return time.perf_counter() - began, usage.peak_bytes()
 
     def examples(self) -> list[np.ndarray]:

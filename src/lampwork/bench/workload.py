@@ -47,11 +47,12 @@ class Workload:
         )
 
     def export(self) -> torch.export.ExportedProgram:
-        """The call as a graph from a flat list of tensors to another."""
-        return torch.export.export(_FlatCall(self).eval(), tuple(self.tensors))
+        return torch.export.export(FlatCall(self).eval(), tuple(self.tensors))
 
 
-class _FlatCall(torch.nn.Module):
+class FlatCall(torch.nn.Module):
+    """The call as a module, from a flat list of tensors to another."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.workload = workload
