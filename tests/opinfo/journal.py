@@ -11,6 +11,7 @@ NO_PROGRAM = "(no program)"  # in place of an operator's name: the call was not 
 class Verdict:
     name: str
     dtype: str
+    seed: int = 0  # of the values and of the samples' order, which a resumed sweep must keep
     available: int = 0  # the samples that the database has
     tried: int = 0  # the first so many of them; after the last, they begin again in their other layout
     samples: int = 0  # those tried on which eager succeeds, or that are error inputs

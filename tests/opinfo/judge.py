@@ -18,7 +18,7 @@ SPECIAL_FLOATS = [math.nan, math.inf, -math.inf, 0.0, -0.0]
 SPECIAL_INTEGERS = [0, -1, 1, 100, -100]
 
 
-def judge(verdict, *, limit=None, layouts=1, seed=0, evaluator=False, dynamic=False):
+def judge(verdict, *, limit=None, layouts=1, evaluator=False, dynamic=False):
     """Takes a verdict further, to the first `limit` samples or to all.
 
     With `evaluator`, the IR is run by NumPy and not compiled, which tells a rule's fault from a kernel's.
@@ -26,7 +26,7 @@ def judge(verdict, *, limit=None, layouts=1, seed=0, evaluator=False, dynamic=Fa
     name, dtype = verdict.name, verdict.dtype
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        makers = cases_of(name, dtype, seed)
+        makers = cases_of(name, dtype, verdict.seed)
         verdict.available = len(makers) // 2
         for case in (make() for make in makers[verdict.tried : verdict.goal(limit, layouts)]):
             verdict.tried += 1

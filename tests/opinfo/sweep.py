@@ -29,7 +29,7 @@ from opinfo.journal import Verdict, read_journal, record
 from opinfo.judge import judge
 
 SECONDS_FOR_A_SAMPLE = 60
-FOR_THE_JUDGE = ("limit", "layouts", "seed", "evaluator", "dynamic")
+FOR_THE_JUDGE = ("limit", "layouts", "evaluator", "dynamic")
 
 
 def parse_arguments(arguments):
@@ -69,7 +69,7 @@ def sweep(units, options):
     def remaining():
         done = read_journal(options.journal)
         finished = {unit for unit, v in done.items() if v.tried >= v.goal(options.limit, options.layouts)}
-        return [done.get(unit) or Verdict(*unit) for unit in units if unit not in finished]
+        return [done.get(unit) or Verdict(*unit, options.seed) for unit in units if unit not in finished]
 
     while time.monotonic() < deadline and (todo := remaining()):
         print(f"{len(todo)} of {len(units)} to go", flush=True)
