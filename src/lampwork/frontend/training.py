@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
 
 Program = Callable[..., Sequence[Any]]
 _aten = torch.ops.aten
+
+
+def watching_within_budget(request: Request) -> contextlib.AbstractContextManager[None]:
+    """For the call that the capture watches, which is eager's and would save as eager does."""
+    budget = request.settings.parsed_budget()
+    if budget is None or budget.share == 1 or not torch.is_grad_enabled():
+        return contextlib.nullcontext()
+    from lampwork.autodiff.spill import saving_within
+
+    return saving_within(budget)
 
 
 def compile_recording(
