@@ -1,4 +1,4 @@
-"""Fine-tunes a causal language model as a YAML file says.
+"""Fine-tunes a causal language model as a YAML file says. Needs transformers and omegaconf.
 
 python examples/finetune.py examples/finetune.yaml --compare
 torchrun --nproc-per-node 2 examples/finetune.py examples/finetune.yaml
@@ -11,7 +11,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-import yaml
+from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lampwork.transforms import apply_model_transforms
@@ -46,8 +46,8 @@ def main():
     parser.add_argument("--text", type=Path, help="what to learn (default: the language reference in Python's help)")
     parser.add_argument("--compare", action="store_true", help="train again without `compile`, from the same seed")
     options = parser.parse_args()
-    config = yaml.safe_load(options.config.read_text())
-    text = options.text.read_text() if options.text else "\n".join(topics.values())[:100_000]
+    config = OmegaConf.load(options.config)
+    text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())[:100_000]
     tokens = torch.tensor(AutoTokenizer.from_pretrained(config["model"])(text, verbose=False).input_ids)
 
     history = train(config, tokens, config["model_transforms"])

@@ -15,6 +15,13 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import lampwork
 
 
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+
+
 def small_gpt2():
     torch.manual_seed(0)
     config = GPT2Config(vocab_size=97, n_positions=16, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
@@ -49,9 +56,10 @@ def with_trainer(folder, route, resume=None):
         use_cpu=True,
         report_to="none",
         disable_tqdm=True,
-        torch_compile_backend="lampwork" if route == "backend" else None,
     )
     model = lampwork.compile(model) if route == "compile" else model
+    if route == "backend":  # accelerate refuses a `torch_compile_backend` that isn't on its own list
+        model.compile(backend="lampwork")
     trainer = Trainer(model, arguments, train_dataset=rows(64), eval_dataset=rows(12))
     trainer.train(resume_from_checkpoint=resume)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -67,7 +75,7 @@ def test_transformers_trainer_with_lora(tmp_path, route):
     trainer, losses = with_trainer(tmp_path / "ours", route)
     assert served(trainer.model_wrapped, training=True) >= 14
     resumed, resumed_losses = with_trainer(tmp_path / "resumed", route, str(tmp_path / "ours" / "checkpoint-4"))
-    assert served(resumed.model_wrapped, training=True) >= 6
+    assert served(resumed.model_wrapped, training=True) >= 6 and served(resumed.model_wrapped, training=False) >= 2
     torch.testing.assert_close((losses, resumed_losses), (expected, expected))
     eager, *others = (
         load_file(tmp_path / run / "final/adapter_model.safetensors") for run in ("eager", "ours", "resumed")

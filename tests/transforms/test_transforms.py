@@ -2,6 +2,7 @@ import dataclasses
 import enum
 from typing import Literal
 
+import omegaconf
 import pytest
 import torch
 from torch import nn
@@ -111,8 +112,33 @@ def test_a_yaml_file_is_applied_in_order(tmp_path):
     assert trained_record(fast).saved_bytes == 0
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("share", ["0.5", "5e-1", "${share}"])
+def test_a_yaml_file_as_people_write_it(tmp_path, encoding, share):
+    lines = ["# Réglages", "share: .5", "model_transforms:", "- _name: compile", "  compile_kwargs:"]
+    path = tmp_path / "train.yaml"
+    path.write_bytes("\r\n".join([*lines, f"  activation_memory_budget: {share}"]).encode(encoding))
+    assert [transform.cfg for transform in build_model_transforms(path)] == [CompileTransformConfig({}, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model_transforms: [", "not valid YAML"),
+        ("", "is empty"),
+        ("a: 1\nb:\xc2\xa02\nc: 3", "Line 2 has a no-break space"),
+        ("# Réglages\nmodel_transforms: []", "UTF-8"),
+        ("model_transforms:\n- _name: ddp\n  _name: compile", "'_name' is repeated.*line 3"),
+        ("model_transforms:\n- _name: ${nmae}", "nmae"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text, encoding="cp1252")
+    with pytest.raises(lampwork.SettingsError, match=rf"(?s)bad\.yaml.*{message}"):
+        build_model_transforms(tmp_path / "bad.yaml")
+
+
 def test_omegaconf_interpolations_are_resolved():
-    omegaconf = pytest.importorskip("omegaconf")
     entry = {"_name": "compile", "activation_memory_budget": "${share}", "compile_kwargs": {"options": "${options}"}}
     config = omegaconf.OmegaConf.create({"share": 0.5, "options": {"recompile_limit": 2}, "model_transforms": [entry]})
     expected = CompileTransformConfig({"options": {"recompile_limit": 2}}, 0.5)
@@ -163,10 +189,8 @@ def test_a_mistake_is_named_with_its_place(entry, message):
         build_model_transforms([{"_name": "ddp"}, entry])
 
 
-def test_other_mistakes(tmp_path):
-    (tmp_path / "bad.yaml").write_text("model_transforms: [")
+def test_other_mistakes():
     for source, message in [
-        (tmp_path / "bad.yaml", "not valid YAML"),
         ({"transforms": []}, "no 'model_transforms'"),
         ({"model_transforms": {"_name": "compile"}}, "must be a list"),
         ([{"_name": "fully_shard", "modules": ["Lineal"]}], "did you mean 'Linear'"),

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import os
 import types
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lampwork.errors import LampworkError, SettingsError
+from lampwork.errors import SettingsError
 from lampwork.settings import unknown
 
 
@@ -21,18 +20,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple):
         return [plain(item) for item in value]
     return value
-
-
-def read_yaml(path: str | os.PathLike[str]) -> Any:
-    try:
-        import yaml
-    except ImportError as error:
-        raise LampworkError("Reading a YAML file needs PyYAML: pip install pyyaml") from error
-    with open(path, encoding="utf-8") as file:
-        try:
-            return yaml.safe_load(file)
-        except yaml.YAMLError as error:
-            raise SettingsError(f"{os.fspath(path)} is not valid YAML: {error}") from error
 
 
 def make_config(config_class: type, values: Mapping[str, Any]) -> Any:
@@ -56,6 +43,8 @@ def _converted(value: Any, hint: Any, key: str) -> Any:
     """The value as the annotated type. One that no configuration file could spell is taken on trust."""
     origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
+        if value is None and types.NoneType in parts:
+            return None
         errors = []
         for part in parts:
             try:
@@ -80,6 +69,8 @@ def _converted(value: Any, hint: Any, key: str) -> Any:
         if len(parts) == 1 or parts[1:] == (...,):
             value = [_converted(item, parts[0], f"{key}[{at}]") for at, item in enumerate(value)]
         return tuple(value) if origin is tuple else list(value)
+    elif value is None and origin in (dict, list):  # a key with nothing under it
+        return origin()
     elif isinstance(value, bool) and origin in (int, float):
         pass
     elif isinstance(value, origin) or (origin is float and isinstance(value, int)):

@@ -13,7 +13,7 @@ import torch
 
 from lampwork.errors import LampworkWarning, SettingsError
 from lampwork.settings import unknown
-from lampwork.transforms.configs import make_config, plain, read_yaml
+from lampwork.transforms.configs import make_config, plain
 
 _SECTION = "model_transforms"
 
@@ -70,11 +70,13 @@ def build_model_transforms(source: Any) -> list[BaseModelTransform]:
     An entry is a mapping of `_name` and that transform's keys, or a transform that is already built.
     """
     if isinstance(source, str | os.PathLike):
-        source = read_yaml(source)
+        from lampwork.transforms.yaml_file import read_yaml
+
+        source = read_yaml(source, _SECTION)
     if isinstance(source, Mapping):
         if _SECTION not in source:
             raise SettingsError(f"the configuration has no {_SECTION!r}, only {', '.join(map(repr, source))}")
-        source = source[_SECTION] or []
+        source = [] if source[_SECTION] is None else source[_SECTION]
     if not isinstance(source, Sequence) or isinstance(source, str):
         raise SettingsError(f"{_SECTION} must be a list, not {source!r}")
     transforms = []
