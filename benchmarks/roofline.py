@@ -38,9 +38,7 @@ def main() -> None:
         moved = sum(kernel.bytes_per_second * kernel.seconds for kernel in report.kernels) / together
         arithmetic = f"{flops / 1e9:.0f} ({flops / limits.flops:.0%})" if flops else "-"
         rows.append([name, arithmetic, f"{moved / 1e9:.0f}", f"{alone / together:.2f}x"])
-    print(
-        f"On {threads} threads: {limits.flops / 1e9:.0f} GFLOP/s at peak, {limits.bytes / 1e9:.0f} GB/s from memory.\n"
-    )
+    print(f"{threads} threads: {limits.flops / 1e9:.0f} GFLOP/s at peak, {limits.bytes / 1e9:.0f} GB/s from memory\n")
     print(markdown(["", "GFLOP/s (of peak)", "GB/s", "over one thread"], rows))
 
 

@@ -93,6 +93,7 @@ class _Writer:
 
     def _compute(self, node: ir.Node, buffer: Buffer) -> Buffer:
         if isinstance(node.op, ir.Scatter):
+            self._note(node)
             # This copy fuses into whatever computes the base.
             self._groups.append(self._assignment(node.args[0], buffer))
         self._note(node)
