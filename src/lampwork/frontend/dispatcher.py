@@ -28,6 +28,7 @@ from lampwork.frontend.building import report_internal_error
 from lampwork.frontend.native import HOT, NativeVersion, Stopped
 from lampwork.frontend.request import Request
 from lampwork.frontend.shelf import Shelf, key_of
+from lampwork.frontend.training import watching_within_budget
 from lampwork.frontend.version import Version
 
 if TYPE_CHECKING:
@@ -174,7 +175,10 @@ class Dispatcher:
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if not self.shelf.versions:
             return "first call"
-        return self.shelf.versions[0].explain(self.function, args, kwargs) or "the state that the call reads changed"
+        return (
+            self.shelf.nearest(args, kwargs).explain(self.function, args, kwargs)
+            or "the state that the call reads changed"
+        )
 
     def _can_use_symbols(self) -> bool:
         return not self.request.is_for_another_compiler and not (self._meets_gradients and torch.is_grad_enabled())
@@ -235,7 +239,8 @@ class Dispatcher:
         # On giving up it lets go of all this, as unseen code may run for long, or wait for a thread that must capture.
         capture = Capture(NESTED_MODELS, held.close, policy)
         try:
-            result = capture.watch(self.function, self.signed, args, kwargs)
+            with watching_within_budget(self.request):
+                result = capture.watch(self.function, self.signed, args, kwargs)
             try:
                 outcome = capture.conclude(result)
             except Exception as error:
