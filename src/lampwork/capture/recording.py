@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lampwork.capture import tensor_guards
+from lampwork.capture.code_cache import compiled_code
 from lampwork.capture.domain import TensorInterpreter, as_written
 from lampwork.capture.interpreter.guards import Condition, Guards
 from lampwork.capture.interpreter.machine import Unproved
@@ -174,13 +175,14 @@ class Capture:
             return found and as_written(found)
 
         written = frozenset(position for position, known in enumerate(inputs) if known.value.writes)
-        graph = recorder.trace.to_graph(values, outputs, symbols)
+        is_dynamic = tracer.follows_anything()
+        graph = recorder.trace.to_graph(values, outputs, tracer.numbers.tighten(symbols))
         for node in graph.graph.find_nodes(op="placeholder")[len(values) :]:
             if node.meta["spec"] in tracer.bounds:
                 node.meta["bounds"] = tracer.bounds[node.meta["spec"]]
         return Recording(
             graph=graph,
-            check=guards.compile(conditions, last),
+            check=guards.compile(conditions, last, compiled_code),
             explain=explain,
             input_names=names,
             list_guards=list_guards,
@@ -191,7 +193,7 @@ class Capture:
             written=written,
             frozen=frozen,
             shapes=_shapes(specs),
-            is_symbolic=tracer.follows_anything(),
+            is_symbolic=is_dynamic,
             is_random=recorder.is_random,
             tracked_outputs=tracked_outputs if recorder.needs_gradients else None,
             needs_no_grad=bool(tracked) and torch.is_grad_enabled(),

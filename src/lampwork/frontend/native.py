@@ -37,7 +37,7 @@ _HOT_CALLS, _HOT_SHARE, _MOST_COUNTED = 64, 0.25, 1024
 
 
 class NativeVersion:
-    def __init__(self, recording: Recording, request: Request, record: Version, key: object) -> None:
+    def __init__(self, recording: Recording, request: Request, record: Version, key: tuple[Any, ...]) -> None:
         self.key = key  # of the arguments that a static version serves
         self.is_precompiled = False
         self.looks_for_hot_sizes = False

@@ -57,6 +57,15 @@ class Shelf:
         """The versions that might serve a call, in the order in which to try them."""
         return self._by_key.get(key_of(args, kwargs), self._others)
 
+    def nearest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NativeVersion:
+        """The newest of the versions whose arguments were most like these. Its failed guard says the most."""
+        key = key_of(args, kwargs)
+
+        def likeness(version: NativeVersion) -> tuple[bool, int]:
+            return len(version.key) == len(key), sum(old == new for old, new in zip(version.key, key))
+
+        return max(self.versions, key=likeness)
+
 
 def _in_order(static: list[NativeVersion], others: Iterable[NativeVersion]) -> tuple[NativeVersion, ...]:
     """A static version is the fastest, but isn't worth building for a call that a symbolic one can serve."""

@@ -48,8 +48,8 @@ class Constants:
             self.scope[name] = value
         return name
 
-    def define(self, text: str, name: str) -> Any:
-        exec(compile(text, f"<lampwork {name}>", "exec"), self.scope)
+    def define(self, text: str, name: str, compiler: Callable[..., types.CodeType] = compile) -> Any:
+        exec(compiler(text, f"<lampwork {name}>", "exec"), self.scope)
         return self.scope.pop(name)
 
 
@@ -77,7 +77,10 @@ class Guards:
         self._lines = [line for root in others for line in self._visit(root, "", 0)]
 
     def compile(
-        self, conditions: Sequence[Condition] = (), last: Sequence[str] = ()
+        self,
+        conditions: Sequence[Condition] = (),
+        last: Sequence[str] = (),
+        compiler: Callable[..., types.CodeType] = compile,
     ) -> Callable[..., tuple[list[Any], list[Any]] | None]:
         name, position = self.constants.name, {source: at for at, source in enumerate(self.kept)}
         lines = self._lines + [f"if K[{position[a]}] is not K[{position[b]}]: return" for a, b in self._aliases]
@@ -94,7 +97,7 @@ class Guards:
         text += [f"  {line}" for line in [*first, *early, *lines, *last]]
         text += [" except Exception: return", " return L, K"]
         self._early_lines, self._lines, self._functions = [], [], {}
-        check: Callable[..., Any] = self.constants.define("\n".join(text), "check")
+        check: Callable[..., Any] = self.constants.define("\n".join(text), "check", compiler)
         return check
 
     def _visit(self, source: Source, parent: str, depth: int) -> list[str]:

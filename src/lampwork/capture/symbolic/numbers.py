@@ -74,6 +74,7 @@ class Numbers:
         self.values: dict[Any, Index] = {}  # of each symbol, in this call
         self.steps: dict[Fact | Computation | int, Fact | Computation] = {}  # in order, and each fact only once
         self.replacements: dict[Any, Index] = {}  # symbols that a fact has made redundant
+        self._tighter: dict[Any, Index] = {}
         self._count = 0
         self._evaluated: dict[Formula, int] = {}
 
@@ -102,7 +103,11 @@ class Numbers:
         return self._evaluated[size]
 
     def simplify(self, size: Index) -> Index:
-        return index.substitute(size, self.replacements) if self.replacements else size
+        size = index.substitute(size, self.replacements) if self.replacements else size
+        return index.substitute(size, self._tighter) if self._tighter else size
+
+    def can_simplify(self) -> bool:
+        return bool(self.replacements or self._tighter)
 
     def number(self, size: Index) -> int:
         """The object that stands for a formula in interpreted code."""
@@ -161,6 +166,19 @@ class Numbers:
             )
             known = {other: index.substitute(size, {symbol: solution}) for other, size in self.replacements.items()}
             self.replacements = known | {symbol: solution}
+
+    def tighten(self, symbols: list[Symbol]) -> list[Symbol]:
+        """Once the guards are made, gives symbols the lower bounds that the facts prove.
+
+        The compiler leaves a tensor to PyTorch if it may be empty, as one that is sized by a Python integer might.
+        """
+        tighter: dict[Any, Index] = {}
+        for symbol in symbols:
+            if not symbol.least and Fact(symbol - 2, ">=") in self.steps:  # type: ignore[arg-type]
+                tighter[symbol] = bounded = Symbol(symbol.name, 2, symbol.hint)
+                self.values[bounded] = self.values[symbol]
+        self._tighter = tighter
+        return [tighter.get(symbol, symbol) for symbol in symbols]  # type: ignore[misc]
 
     def pin(self, *sizes: Index) -> None:
         """Gives up following these sizes: every symbol in them must keep its present value."""

@@ -130,7 +130,7 @@ class Tracer:
             return tuple(map(self.simplified, spec))
         if isinstance(spec, Formula):
             return self.numbers.simplify(spec)
-        if not isinstance(spec, TensorSpec) or not self.numbers.replacements or not is_symbolic(spec):
+        if not isinstance(spec, TensorSpec) or not self.numbers.can_simplify() or not is_symbolic(spec):
             return spec
         shape, strides = (tuple(map(self.numbers.simplify, part)) for part in (spec.shape, spec.strides))
         return TensorSpec(shape, strides, spec.dtype, spec.device)
