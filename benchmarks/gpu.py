@@ -167,9 +167,7 @@ def main() -> int:
     bandwidth, failed = copy_bandwidth(options.device), False
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.dtype}, batch {options.batch}.")
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s.\n")
-    print(
-        "| | Engine | A call | Over Inductor | First two calls | Sooner than Inductor | Of a copy's bandwidth | Error |"
-    )
+    print("| | Engine | A call | Over Inductor | First two calls | Sooner than Inductor | Of a copy | Error |")
     print("|---|---|---:|---:|---:|---:|---:|---:|")
     for name in options.workloads or names:
         modes = options.modes or (["default", "reduce-overhead"] if name in MODELS else ["default"])

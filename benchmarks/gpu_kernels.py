@@ -113,10 +113,8 @@ def main() -> int:
         found = survey(workloads[name](1, "cpu", getattr(torch, options.dtype)), options.dynamic)
         faults, registers, shared = faults_in(found.kernels, options.sm)
         all_faults += [f"{name}: {fault}" for fault in faults]
-        ours = f"{found.launches} + {found.torch_calls}"
-        print(
-            f"| {name} | {found.eager_calls} | {ours} | {len(found.kernels)} | {registers} | {shared} B |", flush=True
-        )
+        cells = [name, found.eager_calls, f"{found.launches} + {found.torch_calls}", len(found.kernels), registers]
+        print(f"| {' | '.join(map(str, cells))} | {shared} B |", flush=True)
     print("\n".join(all_faults) or "\nNo kernel spills registers or needs too much shared memory.")
     return int(bool(all_faults))
 

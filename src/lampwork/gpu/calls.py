@@ -59,7 +59,8 @@ def _replayed(program: Program, plain: Run, device: torch.device, check_inputs: 
         return plain
     inputs = program.graph.graph.find_nodes(op="placeholder")
     specs = {position: node.meta["spec"] for position, node in enumerate(inputs) if node.users}
-    written = [inputs.index(node) for step in program.steps if isinstance(step, Block) for node in step.written]
+    blocks = [step for step in program.steps if isinstance(step, Block)]
+    written = [inputs.index(block.inputs[position]) for block in blocks for position in block.written]
     return Replayer(plain, program.run, device, specs, written, check_inputs)
 
 

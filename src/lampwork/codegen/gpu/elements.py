@@ -78,6 +78,8 @@ def apply(source: Source, name: str, dtype: DType, operands: Sequence[Value]) ->
     """An operation of `SCALAR_OPS` on operands of type `dtype`. For "where", that is the type of the branches."""
     assert name in SCALAR_OPS, name
     special = _ON_FLOATS if dtype.is_float else _ON_BOOL if dtype is DType.bool else _ON_INTEGERS
+    if name == "not" and dtype is DType.uint8:
+        return source.let("{} ^ 255", *operands)  # the interpreter can't invert an unsigned type
     if template := special.get(name) or _ON_ANY_TYPE.get(name):
         return source.let(template, *operands)
     if dtype.is_float:

@@ -1,0 +1,62 @@
+"""What the GPU tests share."""
+
+import copy
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lampwork
+from compiler.agreeing import assert_close
+
+ROOT = Path(__file__).parents[2]
+# Without verification, which would hide a fault behind PyTorch's result.
+TRITON = {"target": "triton", "verify": False}
+
+
+def agrees(function, *makers, torch_ops=(), **options):
+    """Calls on what each maker returns, after one call that may be eager's own. Returns the compiled function."""
+    compiled = lampwork.compile(function, **TRITON | options)
+    compiled(*makers[0]())
+    earlier = calls(compiled)
+    for make in makers:
+        arguments = make()
+        theirs = copy.deepcopy(arguments)
+        assert_close((compiled(*arguments), arguments), (function(*theirs), theirs))
+    [version] = lampwork.versions(compiled)
+    assert version.calls == earlier + len(makers) and version.kernels > 0
+    assert {name.split(".")[1] for name in version.torch_ops} == set(torch_ops)
+    return compiled
+
+
+def calls(compiled):
+    return sum(version.calls for version in lampwork.versions(compiled))
+
+
+def blocks(compiled):
+    programs = [built.program for version in lampwork.versions(compiled) for built in version.built]
+    return [block for program in programs for block in program.blocks.values()]
+
+
+def sources(compiled):
+    return [listing.source for block in blocks(compiled) for listing in block.listings()]
+
+
+def run_with_triton(*arguments, interpreted):
+    """Runs Python in a process of its own: Triton fixes its mode on import, and changes what Dynamo does.
+
+    LAMPWORK_TEST_TRITON may name a folder that has Triton, which keeps it out of the environment.
+    """
+    folder = os.environ.get("LAMPWORK_TEST_TRITON")
+    if not folder and importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    paths = [folder, ROOT / "tests", ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
+    settings = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "TRITON_INTERPRET": str(int(interpreted))}
+    settings |= {"OMP_NUM_THREADS": "1", "PYTEST_ADDOPTS": ""}
+    command = [sys.executable, *map(str, arguments)]
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-4000:]
+    return run.stdout

@@ -1,0 +1,126 @@
+"""Our use of NVIDIA's driver, against a library with the same C signatures that hands kernels to the interpreter."""
+
+import ctypes
+import threading
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
+
+import pytest
+import torch
+
+import lampwork
+from gpu.harness import agrees, blocks, calls
+from lampwork.gpu import block, devices, driver, interpreter
+
+HANDLE, STREAM = 0x7F00_0000_0000, 0x7E00_0000_0010  # too large for a C int
+INVALID_CONTEXT = 201
+
+
+class FakeDriver:
+    def __init__(self):
+        self.entries, self.kernels, self.launches, self.status = [], {}, [], 0
+        self._current, self._callbacks = set(), []
+        handle = POINTER(c_void_p)
+        prototypes = {
+            "cuCtxGetCurrent": [handle],
+            "cuDeviceGet": [POINTER(c_int), c_int],
+            "cuDevicePrimaryCtxRetain": [handle, c_int],
+            "cuCtxSetCurrent": [c_void_p],
+            "cuModuleLoadData": [handle, c_void_p],
+            "cuModuleGetFunction": [handle, c_void_p, c_char_p],
+            "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(POINTER(c_uint64)), c_void_p],
+            "cuGetErrorString": [c_int, POINTER(c_char_p)],
+        }
+        for name, types in prototypes.items():
+            self._callbacks.append(ctypes.CFUNCTYPE(c_int, *types)(getattr(self, "_" + name)))
+            # Without its argument types, as a function of a shared library is.
+            setattr(self, name, ctypes.cast(self._callbacks[-1], ctypes.CFUNCTYPE(c_int)))
+
+    def _cuCtxGetCurrent(self, context):
+        context[0] = HANDLE * (threading.current_thread() in self._current)
+        return 0
+
+    def _cuDeviceGet(self, device, ordinal):
+        device[0] = ordinal
+        return 0
+
+    def _cuDevicePrimaryCtxRetain(self, context, device):
+        context[0] = HANDLE
+        return 0
+
+    def _cuCtxSetCurrent(self, context):
+        self._current.add(threading.current_thread())
+        return INVALID_CONTEXT * (context != HANDLE)
+
+    def _cuModuleLoadData(self, module, image):
+        module[0] = HANDLE
+        return int(ctypes.string_at(image, 4) != b"\x7fELF" or threading.current_thread() not in self._current)
+
+    def _cuModuleGetFunction(self, function, module, name):
+        function[0] = HANDLE + len(self.entries)
+        self.entries.append(name.decode())
+        return int(module != HANDLE)
+
+    def _cuLaunchKernel(self, function, programs, y, z, threads, threads_y, threads_z, shared, stream, table, extra):
+        if self.status or threading.current_thread() not in self._current:
+            return self.status or INVALID_CONTEXT
+        kernel = self.kernels[self.entries[function - HANDLE]]
+        pointers, count = sum(kind.startswith("*") for kind in kernel.signature), len(kernel.signature)
+        values = [table[at][0] for at in range(count + 2)]
+        self.launches.append((y, z, threads // kernel.warps, threads_y, threads_z, stream, extra, *values[count:]))
+        interpreter._launch(kernel, programs, values[:pointers], [1 << 20] * pointers, values[pointers:count])
+        return 0
+
+    def _cuGetErrorString(self, status, text):
+        self._text = text[0] = b"too many resources requested for launch"
+        return 0
+
+
+@pytest.fixture
+def fake(device, monkeypatch):
+    if device != "cpu":
+        pytest.skip("every other test uses the real driver")
+    fake, cuda = FakeDriver(), devices.Cuda(torch.device("cuda", 0))
+    cuda.allocate, cuda._stream, load = interpreter.Interpreter().allocate, lambda index: STREAM, cuda.load
+    cuda.load = lambda kernels, *known: fake.kernels.update({k.name: k for k in kernels}) or load(kernels, *known)
+    monkeypatch.setattr(driver, "library", lambda: fake)
+    monkeypatch.setattr(devices, "capability_of", lambda device: 90)
+    monkeypatch.setattr(block, "device_for", lambda device: cuda)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    return fake
+
+
+def function(x, y):
+    return (x * y).sum(1)
+
+
+@pytest.fixture
+def compiled(fake, randn):
+    return agrees(function, *[lambda n=n: [randn(n, 2 * n), randn(2 * n)] for n in (5, 7)], dynamic=True)
+
+
+def test_arguments_reach_the_kernel_from_any_thread(fake, compiled, randn):
+    x, y, results = randn(6, 12), randn(12), []
+    (thread := threading.Thread(target=lambda: results.append(torch.no_grad()(compiled)(x, y)))).start()
+    thread.join()
+    torch.testing.assert_close(results, [function(x, y)])
+    assert len(fake.entries) == 1 and fake.launches == [(1, 1, 32, 1, 1, STREAM, None, 0, 0)] * 3
+
+
+def test_a_launch_that_fails_raises_or_drops_the_version(fake, compiled, randn):
+    fake.status, x, y = 701, randn(5, 10), randn(10)
+    with pytest.raises(lampwork.LampworkError, match="cuLaunchKernel failed with error 701: too many resources"):
+        compiled(x, y)
+    by_default = lampwork.compile(function, target="triton", dynamic=True)
+    with pytest.warns(lampwork.LampworkWarning, match="dropped.*701"):
+        torch.testing.assert_close([by_default(x, y) for _ in range(3)], [function(x, y)] * 3)
+    assert calls(by_default) == 2
+
+
+def test_saved_cubins_load_without_compiling(fake, compiled, randn, monkeypatch, tmp_path):
+    data, x, y = block.encode_blocks(blocks(compiled), [90]), randn(3, 6), randn(6)
+    monkeypatch.setenv("LAMPWORK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("lampwork.gpu.binaries.triton_problem", lambda: "Triton is not installed")
+    block.device_for(None)._functions.clear()
+    [loaded] = block.decode_blocks(data)
+    sizes = tuple(map(dict(zip(loaded.plan.tensors[0].shape, x.shape)).get, loaded.symbols))
+    torch.testing.assert_close(loaded(sizes, x, y), [function(x, y)])

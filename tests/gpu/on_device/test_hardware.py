@@ -1,0 +1,85 @@
+"""What only a GPU can show."""
+
+import pytest
+import torch
+
+import lampwork
+from gpu.harness import TRITON, agrees, blocks, calls
+
+
+@pytest.fixture(autouse=True)
+def hardware(device):
+    if device != "cuda":
+        pytest.skip("needs real hardware")
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_kernels_follow_the_current_stream(randn, mode):
+    compiled, stream = agrees(lambda x: x.softmax(1) + 1, lambda: [randn(512, 512)], mode=mode), torch.cuda.Stream()
+    for _ in range(3):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # a kernel on another stream would overtake the next line
+            x = randn(512, 512)
+            result = compiled(x)
+        stream.synchronize()
+        torch.testing.assert_close(result, x.softmax(1) + 1)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_graph_with_tensors_on_both_devices(randn, mode):
+    def function(on_cpu, on_gpu, scale):
+        moved = (on_cpu.exp() + 1).cuda()
+        return ((moved * on_gpu).softmax(0) * scale).cpu().sin() + on_cpu
+
+    makers = [lambda: [torch.randn(30), randn(30), torch.tensor(2.5)]] * 3
+    compiled = agrees(function, *makers, torch_ops=["_to_copy", "mul"], target=None, mode=mode)
+    assert {getattr(block, "name", "native") for block in blocks(compiled)} == {"triton", "native"}
+
+
+def test_a_gpu_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    agrees(lambda x: x.softmax(1), lambda: [torch.randn(4, 50, device="cuda:1")])
+    assert torch.cuda.current_device() == 0
+
+
+def test_more_than_two_billion_elements(device):
+    if torch.cuda.mem_get_info()[0] < 8 << 30:
+        pytest.skip("needs 8 GiB")
+    compiled = lampwork.compile(lambda x: (x + 1, x.amax()), **TRITON)
+    x = torch.zeros((1 << 31) + 1000, dtype=torch.uint8, device=device)
+    compiled(x)
+    x[-1] = 7
+    more, largest = compiled(x)
+    assert calls(compiled) == 1 and [more[-1].item(), more.min().item(), largest.item()] == [8, 1, 7]
+
+
+def test_memory_comes_from_pytorch_and_goes_back(randn):
+    compiled, x = agrees(lambda x: x.sum(0).cumsum(0), lambda: [randn(4096, 256)]), randn(4096, 256)
+    before = torch.cuda.memory_allocated()
+    result = compiled(x)
+    assert torch.cuda.memory_allocated() > before
+    del result
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_the_caller_can_record_a_cuda_graph(randn, device):
+    def function(table, rows):
+        return table[rows].softmax(1)
+
+    table, rows, graph = randn(9, 20), torch.arange(4, device=device), torch.cuda.CUDAGraph()
+    compiled = agrees(function, lambda: [table, rows])
+    with torch.cuda.graph(graph):
+        result = compiled(table, rows)
+    rows += 2
+    graph.replay()
+    torch.testing.assert_close(result, function(table, rows))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_flash_attention_stays_on_our_own_capture(randn, dtype):
+    compiled = lampwork.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(x * 2, x, x) + 1, **TRITON)
+    for x in [randn(2, 4, 64, 32, dtype=dtype) for _ in range(2)]:
+        torch.testing.assert_close(compiled(x), torch.nn.functional.scaled_dot_product_attention(x * 2, x, x) + 1)
+    [version] = lampwork.versions(compiled)
+    assert (version.capture, version.calls, version.kernels) == ("native", 1, 2)
