@@ -111,7 +111,8 @@ class _Calls:
                 started = _now()
                 results = self._compiled(*self._args, **self._kwargs)
                 forward = _now() - started
-                return _Sample(forward, _differentiate(results, first_node), timings)
+                # The backward pass of a call that ran in PyTorch would show nothing.
+                return _Sample(forward, _differentiate(results, first_node) if timings else 0.0, timings)
         finally:
             self._snapshot.restore()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import itertools
+import operator
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -69,7 +70,7 @@ class Diagram:
                 if source not in box_of:
                     box_of[source], outside[source] = len(boxes), None
                     is_input = source.kind == "input"
-                    boxes.append(self._op(source) if is_input else self._elsewhere("from", source, source))
+                    boxes.append(self._op(source) if is_input else self._elsewhere("from", source, op))
                 connect(source, box_of[op])
         for op in inside:
             ends = [_pill("result", name, "", self._link(op)) for name in self._results(op)]
@@ -102,14 +103,23 @@ class Diagram:
             notes.append(place(op.origin))
         if kind == "torch":
             notes.append("in PyTorch" + (f", {duration(seconds)}" if (seconds := op.units[0].seconds) else ""))
-        if is_saved:
+        if len(op.units) > 1:
+            notes.append(f"in {len(op.units)} kernels")
+        if op.kind == "operator" and not op.units and self._folding.is_compiled:
+            kind = "view"
+            notes.append("optimised away")
+        aside = op.type.partition("], ")[0].removesuffix("]") + "]" if op.type else ""
+        if is_saved and op.kind == "input":  # a backward pass has many, side by side
+            aside, notes = "", [f"saved {aside}"]
+        elif is_saved:
             notes.append(f"saved, {size(saved_bytes)}" if saved_bytes else "saved")
-        first_type = op.type.partition("], ")[0].removesuffix("]") + "]" if op.type else ""
-        return _pill(kind + " saved" * is_saved, op.label, first_type, self._link(op), list(filter(None, notes)))
+        return _pill(kind + " saved" * is_saved, op.label, aside, self._link(op), list(filter(None, notes)))
 
-    def _elsewhere(self, direction: str, op: Op, value: Op) -> _Box:
-        label = f"{direction} {_tail(op.module, 4) or op.label}"
-        return _pill("elsewhere", label, clipped(value.type, 26), self._link(op))
+    def _elsewhere(self, direction: str, op: Op, here: Op) -> _Box:
+        """Names the outermost module that holds `op` and not `here`."""
+        there, own = op.module.split("."), here.module.split(".")
+        shared = len(list(itertools.takewhile(bool, map(operator.eq, there, own))))
+        return _pill("elsewhere", f"{direction} {'.'.join(there[: shared + 1][-3:]) or op.label}", "", self._link(op))
 
     def _group(self, group: Group) -> _Box:
         if (unit := group.unit) is None:

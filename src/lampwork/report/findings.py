@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from lampwork.capture.domain import as_written
 from lampwork.ir.dtypes import DType
 from lampwork.ir.origin import Origin
+from lampwork.report.collecting import without_collecting
 from lampwork.report.limits import Limits
 from lampwork.report.passes import Calls, Pass, backward_pass, forward_pass
 from lampwork.report.units import Unit
@@ -102,6 +103,7 @@ def why_compiled(version: Version) -> str:
     return provenance.piece + again + gave_up + trouble
 
 
+@without_collecting()
 def account_of(number: int, version: Version, calls: Calls) -> Account:
     passes = [pass_ for make in (forward_pass, backward_pass) if (pass_ := make(version, calls))]
     rows: dict[tuple[str, str], Row] = {}

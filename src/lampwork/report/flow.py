@@ -104,11 +104,15 @@ def flow_of(version: Version, pass_: Pass) -> Flow:
         return _flow(pass_.name, ops)
 
     ops = _ops(graphs, paths, pass_.units)
+    position_of = {name: position for position, name in saved.items()}
     named = {node.name: ops[node] for graph in graphs for node in graph.nodes if node in ops}
     for name in _placeholder_names(pass_.graph.graph):
         if (op := named.get(name)) is not None:
-            op.is_saved = name in saved.values()
-            op.label = op.label if op.is_saved else "gradient of a result"
+            op.is_saved = name in position_of
+            if not op.is_saved:
+                op.label = "gradient of a result"
+            elif name not in inputs:
+                op.label = _maker(outputs_of(version.forward_graph.graph)[position_of[name]])
     for name, gradient in zip(inputs, outputs_of(pass_.graph.graph)):
         if isinstance(gradient, fx.Node) and (op := named.get(gradient.name)) is not None:
             path = paths.get(name, name)
@@ -169,6 +173,13 @@ def _ops(graphs: Sequence[fx.Graph], paths: Mapping[str, str], units: Sequence[U
                 is_free = not units_of[node] and (node.target is operator.getitem or is_view(node) or _is_size(node))
                 ops[node] = Op(node, "view" if is_free else "operator", _label(node), operands, units_of[node])
     return ops
+
+
+def _maker(node: fx.Node) -> str:
+    """The operator that gives the node's value, and which of its results that is."""
+    if node.target is operator.getitem:
+        return f"{operator_name(node.all_input_nodes[0])}[{node.args[1]}]"
+    return operator_name(node)
 
 
 def _is_size(node: fx.Node) -> bool:

@@ -92,7 +92,7 @@ class Folding:
     """Weights are never drawn, and views only in a small graph: an edge or a note stands for them."""
 
     def __init__(self, flow: Flow) -> None:
-        self.flow = flow
+        self.is_compiled = any(op.units for op in flow.ops)
         shows_views = sum(op.kind in ("view", "operator") for op in flow.ops) <= _MOST_WITH_VIEWS
         self.sources: dict[Op, list[Op]] = {}  # for each drawn operator, the drawn ones that it reads
         self.weights: dict[Op, list[Op]] = {}
@@ -103,6 +103,8 @@ class Folding:
             is_plain_view = not shows_views or op.label.startswith("getitem") or all(r.kind == "weight" for r in read)
             if op.kind == "view" and (is_plain_view or not op.type):
                 reached[op] = read[:1] if op.type else []
+            elif self.is_compiled and op.kind == "operator" and not (read or op.units or op.results or shows_views):
+                reached[op] = []  # a constant, which the kernels that read it have taken in
             else:
                 reached[op] = [op] if op.type or op.kind != "input" else []
             for root in reached[op]:
@@ -118,14 +120,15 @@ class Folding:
         self.groups = self._groups()
 
     def _groups(self) -> list[Group]:
+        """A view, or an operator that was optimised away, goes in the first kernel that reads it."""
+        homes: dict[Op, Unit | None] = {}
+        for op in reversed(self.sources):
+            near = op.units if op.units or op.kind == "input" else [homes[user] for user in self.users[op]]
+            homes[op] = next((unit for unit in near if unit and unit.kind != "torch"), None)
         groups: dict[object, Group] = {}
         for op in self.sources:
-            unit = op.units[0] if op.units and op.units[0].kind != "torch" else None
-            if op.kind == "view":  # it is index arithmetic in the kernel that reads it
-                unit = next((user.units[0] for user in self.users[op] if user.units), None)
-                unit = unit if unit and unit.kind != "torch" else None
             if op.kind != "input" or self.users[op] or any(other.results for other in self.stands_for[op]):
-                groups.setdefault(unit or op, Group([], unit)).ops.append(op)
+                groups.setdefault(homes[op] or op, Group([], homes[op])).ops.append(op)
         return list(groups.values())
 
     def modules(self) -> Module:

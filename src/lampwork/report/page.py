@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from lampwork.ir.origin import Origin
 from lampwork.partition import Block
 from lampwork.report.advice import advice_for
+from lampwork.report.collecting import without_collecting
 from lampwork.report.diagram import Diagram, asset
 from lampwork.report.excerpts import excerpt
 from lampwork.report.findings import Account, Findings, Row
@@ -36,6 +37,7 @@ class _Numbers(dict[Thing, int], Generic[Thing]):
         return self[thing]
 
 
+@without_collecting()
 def page_of(findings: Findings) -> str:
     # No "<" at all, so nothing in it can end the script element or start a comment.
     data = json.dumps(_Packer(findings).pack(), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")

@@ -25,6 +25,7 @@ from lampwork.runtime.plan import Step
 
 # In the launcher's table an argument is a word plus a number. These are where the tensors start, and the number 0.
 _FIRST_TENSOR_WORD, _ZERO_NUMBER = 2, 2
+_Event = torch._C._profiler._RecordFunctionFast
 _Callback = ctypes.CFUNCTYPE(None)
 
 
@@ -118,7 +119,7 @@ def _events(names: Sequence[str], interrupts: list[BaseException]) -> Generator[
     try:
         yield
         for name in names:
-            with torch._C._profiler._RecordFunctionFast(name):
+            with _Event(name):
                 yield
         yield
     except GeneratorExit:

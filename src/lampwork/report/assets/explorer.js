@@ -131,7 +131,7 @@ function showScope(scope) {
   fill("crumbs", path.length > 1 && path.map((id, at) => (
     id === scope ? make("code", {}, name(id)) : make("button.link", { act: () => openScope(id) }, `${at ? name(id) : "all"} ›`)
   )));
-  setZoom(Math.max(Math.min(1.15, widthFit(), Math.max(heightFit(), 0.95)), 0.72));
+  setZoom(Math.max(Math.min(1.15, widthFit(), Math.max(heightFit(), 0.95)), 0.66));
   $("graph").scrollTo(($("graph").scrollWidth - $("graph").clientWidth) / 2, 0);
 }
 
@@ -185,13 +185,20 @@ function wireGraph() {
 
 // Kernels
 
+// The modules that a row's launches are from, with a star for a layer's number.
+function moduleOf(row) {
+  const paths = distinct(row.units.map((unit) => ops[units[unit].ops[0]]?.module || null));
+  const kinds = distinct(paths.map((path) => (paths.length > 1 ? path.replace(/\b\d+\b/g, "*") : path)));
+  return kinds.length > 1 ? `${kinds[0]}, …` : kinds[0] ?? "";
+}
+
 function drawKernels() {
   const sorted = [...versions[state.version].rows].sort((a, b) => rows[b].seconds - rows[a].seconds);
   const hasBackward = sorted.some((id) => rows[id].pass === "backward");
   const body = sorted.map((id) => {
     const row = rows[id];
     return make(`tr.${row.kind}`, { "data-row": id, act: () => pickUnits(row.units) },
-      make("td.name", { title: row.name }, row.name),
+      make("td.name", { title: row.name }, row.name, " ", make("span.faint", {}, moduleOf(row))),
       make("td.faint", {}, hasBackward ? (row.pass === "backward" ? "bwd" : "fwd") : ""),
       make("td.number.faint", {}, `×${row.units.length}`),
       meter(duration(row.seconds), row.seconds / (rows[sorted[0]].seconds || 1)),
@@ -211,7 +218,7 @@ function showKernel(id) {
   const unit = row.units.find((unit) => state.units.has(unit)) ?? row.units[0];
   const fused = units[unit].ops.map((op) => ops[op]);
   const facts = [
-    row.seconds && `${duration(row.seconds / row.units.length)} each, ${percent(row.seconds / data.seconds)} of the call in all`,
+    row.seconds && `${duration(row.seconds / row.units.length)} each, ${percent(row.seconds / data.seconds)} of the call`,
     row.flops && scaled(row.flops, [[1e9, "GFLOP"], [1e6, "MFLOP"], [1e3, "kFLOP"]]),
     row.bytes && `moves ${size(row.bytes)}`,
   ];

@@ -11,7 +11,7 @@ function* searchable() {
   for (const row of rows) yield [row.kind === "torch" ? "PyTorch" : row.kind, row.name, `${row.pass} ${duration(row.seconds)}`, () => pickUnits(row.units)];
   for (const [id, line] of lines.entries()) yield ["line", line.text, placeOf(id), () => pickLine(id)];
   for (const op of shownFirst(ops).filter((op) => op.drawnAs !== null)) {
-    yield ["node", op.label, `${op.module} ${op.code.split(" ")[0]} ${flows[op.flow].name}`, () => pickOp(op.id)];
+    yield ["node", op.label, `${flows[op.flow].name} · ${op.code.split(" ")[0]} · ${op.module}`, () => pickOp(op.id)];
   }
 }
 

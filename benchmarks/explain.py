@@ -1,0 +1,54 @@
+"""The time and size of `lampwork.explain`'s report on BERT, and what being watchable costs a call.
+
+python benchmarks/explain.py [--train] [--save FILE]
+"""
+
+import argparse
+import os
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import torch
+import transformers
+
+import lampwork
+
+
+def explain_bert(is_training: bool, page: Path) -> None:
+    model = transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased").train(is_training)
+    ids = torch.randint(1000, 20000, (1, 128))
+    started = time.perf_counter()
+    with torch.set_grad_enabled(is_training):
+        report = lampwork.explain(model, input_ids=ids, attention_mask=torch.ones_like(ids))
+    print(report)
+    explained = time.perf_counter()
+    report.save(page)
+    saved = time.perf_counter()
+    print(
+        f"\nexplain {explained - started:.2f} s + save {saved - explained:.2f} s = {saved - started:.2f} s, "
+        f"from an empty cache; the page is {page.stat().st_size / 1e6:.2f} MB"
+    )
+
+
+def cost_of_being_watchable() -> None:
+    """Times the one statement that each program starts with, beside the smallest whole call."""
+    fast, x = lampwork.compile(lambda x: x + 1), torch.ones(1)
+    scope = {"profiler": torch.autograd.profiler, "observers": [], "fast": fast, "x": x}
+    test, call = (
+        min(timeit.repeat(code, globals=scope, number=20_000, repeat=15)) / 20_000
+        for code in ("if profiler._is_profiler_enabled or observers: pass", "fast(x)")
+    )
+    print(f"The test for a profiler takes {test * 1e9:.0f} ns of the smallest call's {call * 1e9:.0f} ns")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", action="store_true", help="with dropout and the backward pass")
+    parser.add_argument("--save", type=Path, help="keep the page here")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["LAMPWORK_CACHE_DIR"] = folder
+        explain_bert(options.train, options.save or Path(folder, "report.html"))
+        cost_of_being_watchable()
