@@ -284,3 +284,15 @@ def test_state_that_changes_at_random_between_calls(seed, monkeypatch):
             seen.append((model(x), model.total, model.log, torch.rand(1)))
         torch.testing.assert_close(*seen, rtol=1e-5, atol=1e-4)
     assert sum(version.calls for version in lampwork.versions(fast) if version.kernels) >= 25
+
+
+def test_a_tangent_is_never_dropped():
+    forward_ad, x = torch.autograd.forward_ad, torch.randn(3)
+    fast = lampwork.compile(lambda x: x.sin())
+    fast(x), fast(x)
+    with forward_ad.dual_level():
+        for _ in range(2):
+            tangent = forward_ad.unpack_dual(fast(forward_ad.make_dual(x, torch.ones(3)))).tangent
+            torch.testing.assert_close(tangent, x.cos())
+    fast(x)
+    assert [version.calls for version in lampwork.versions(fast)] == [2]

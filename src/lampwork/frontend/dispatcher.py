@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 NESTED_MODELS: dict[int, Model] = {}
 _STATIC_FIRST = 2  # versions made before what differs between them becomes symbolic
+_MOST_UNUSED = 4  # versions made for values of tensors that have not come again
 _HOT = "these sizes are frequent enough for a static version"
 # Libraries keep their state in globals while `is_compiling()`, so one thread captures at a time. A thread that has
 # waited this long may hold a lock that the capture needs, so it runs its call in PyTorch.
@@ -150,7 +151,7 @@ class Dispatcher:
             held.callback(lock.release)
             if self.shelf is tried and torch.is_grad_enabled() not in self._handed_over:
                 reason = failed_check or self._explain(args, kwargs)
-                if self._make_room(reason):
+                if not self._gives_up_on_values(failed_check) and self._make_room(reason):
                     return self._capture(reason, self._policy(), held, args, kwargs)
         return self.call(args, kwargs)
 
@@ -198,6 +199,24 @@ class Dispatcher:
             backups=self.backups,
         )
 
+    def _gives_up_on_values(self, failed_check: str | None) -> bool:
+        """A version for each value of `x.item()` pays only if values come again. Dynamo cuts the graph there instead."""
+        if failed_check is None or self.request.fullgraph or self.is_precompiling:
+            return False
+        unused = [native for native in self.shelf.versions if native.pins_values and not native.record.calls]
+        if len(unused) < min(_MOST_UNUSED, self.request.settings.recompile_limit):
+            return False
+        self._send_the_rest_to_dynamo(f"a tensor's values keep changing what Python does: {failed_check}")
+        return True
+
+    def _send_the_rest_to_dynamo(self, reason: str, *, is_dynamic: bool = False) -> None:
+        logs.recompiles.info("%s: other calls now go to Dynamo, as %s", self._name(), reason)
+        self._handed_over[torch.is_grad_enabled()] = reason, is_dynamic or self.request.dynamic
+        for native in self.shelf.versions:
+            # Each would run as far as its failed check on every call, before Dynamo's turn.
+            if native.checks and not (native.record.calls or native.is_precompiled):
+                self._drop(native)
+
     def _make_room(self, reason: str) -> bool:
         """False if our versions keep failing to be of use, so that the calls that need another are to go to Dynamo."""
         request, limit = self.request, self.request.settings.recompile_limit
@@ -211,9 +230,7 @@ class Dispatcher:
             and not request.fullgraph
             and (self._wasted >= limit or not self._can_use_symbols())
         ):
-            reason = f"recompile_limit ({limit}) was reached when {reason}"
-            logs.recompiles.info("%s: other calls now go to Dynamo, as %s", self._name(), reason)
-            self._handed_over[torch.is_grad_enabled()] = reason, True
+            self._send_the_rest_to_dynamo(f"recompile_limit ({limit}) was reached when {reason}", is_dynamic=True)
             return False
         idlest = min(removable, key=lambda n: (n.record.calls - n.calls_at_last_eviction, n.record.dynamic))
         logs.recompiles.info("%s: recompile_limit was reached, so the least used version is dropped", self._name())
@@ -266,7 +283,9 @@ class Dispatcher:
         chose_symbols = request.dynamic is None and not request.ranges and self._captures >= _STATIC_FIRST
         native.looks_for_hot_sizes = native.record.dynamic and chose_symbols and request.settings.on_miss == "compile"
         # A call that changed what it read, by counting or by setting something up, may never be seen again.
-        is_wanted_now = self.is_precompiling or request.settings.require_full_compilation
+        is_wanted_now = (
+            self.is_precompiling or native.record.reason is _HOT or request.settings.require_full_compilation
+        )
         # One that needs gradients is built by its next call, when eager's saved tensors have been freed.
         if is_wanted_now or (not native.needs_gradients and native.check(self.function, args, kwargs) is not None):
             with suppress(CheckFailed):

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lampwork.capture.symbolic.numbers import Numbers
+
 _WIDE = (torch.float32, torch.float64)
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -62,6 +64,6 @@ def form_with_tensors(
     return None
 
 
-def fits(number: float, dtype: torch.dtype) -> bool:
-    """Eager refuses to fill or clamp with a finite number that the type can't hold."""
-    return not torch.finfo(dtype).max < abs(number) < float("inf")
+def fits(numbers: Numbers, number: float, dtype: torch.dtype) -> bool:
+    """Guards this too, as eager refuses to fill or clamp with a number that the type can't hold."""
+    return not numbers.compute(float.__gt__, numbers.compute(float.__abs__, number), torch.finfo(dtype).max)

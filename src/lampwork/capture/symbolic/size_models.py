@@ -28,8 +28,9 @@ def _tensor_of_data(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     while type(data) is list and len(data) == 1 and id(data) not in vm.ledger.olds:
         shape, data = (*shape, 1), data[0]
     dtype = kwargs.get("dtype") or (torch.int64 if type(data) is Sized else torch.get_default_dtype())
+    numbers = vm.domain.tracer.numbers
     allowed = {Sized: (torch.int64, torch.float32, torch.float64), Varying: (torch.float32, torch.float64)}
-    if dtype not in allowed.get(type(data), ()) or (type(data) is Varying and not vm.domain.compute(fits, data, dtype)):
+    if dtype not in allowed.get(type(data), ()) or (type(data) is Varying and not fits(numbers, data, dtype)):
         return tensor_function(vm, function, *args, **kwargs)
     return tensor_function(vm, torch.full, shape, data, **kwargs | {"dtype": dtype})
 
@@ -64,17 +65,16 @@ def _resize(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     x, size, *corners, scales = args
     if size is None:
         read_plain(vm, scales)
-        compute, sizes = vm.domain.compute, attributes.get(vm, x, "shape")[2:]
-        size = [
-            compute(int.__mul__, n, int(scale)) if scale == int(scale) else compute(_scaled_size, n, scale)
-            for n, scale in zip(sizes, vm.domain.fix(scales))
-        ]
+        size = [_scaled(vm, *pair) for pair in zip(attributes.get(vm, x, "shape")[2:], vm.domain.fix(scales))]
     op = getattr(torch.ops.aten, function.__name__).default
     return vm.domain.call(op, function.__name__, (x, size, *corners, *(vm.domain.fix(scales) or ())), {})
 
 
-def _scaled_size(size: int, scale: float) -> int:
-    return int(size * scale)
+def _scaled(vm: VM, size: int, scale: float) -> Any:
+    compute = vm.domain.compute
+    if scale == int(scale):
+        return compute(int.__mul__, size, int(scale))
+    return compute(float.__int__, compute(float.__mul__, float(scale), size))
 
 
 @model(torch.Size, table=MODELS)

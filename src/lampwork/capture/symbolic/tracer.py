@@ -194,7 +194,7 @@ class Tracer:
         if not floats or not isinstance(result, torch.Tensor):
             return None
         found = form_with_tensors(op, [argument for argument in args if isinstance(argument, torch.Tensor)], result)
-        if found is None or not all(self.numbers.compute(fits, number, found[1]) for number in floats):
+        if found is None or not all(fits(self.numbers, number, found[1]) for number in floats):
             return None
         form, dtype = found
 
