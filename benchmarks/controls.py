@@ -10,6 +10,7 @@ python benchmarks/controls.py precision   # whole models in each precision
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
 import statistics
 import tempfile
@@ -23,6 +24,8 @@ from suite import MODELS
 
 import lampwork
 from lampwork.bench.engines import ENGINES, ExportedEngine
+from lampwork.bench.loaders import LOADERS
+from lampwork.bench.target import Target
 from lampwork.bench.workload import arrays_in, load, tensors_in
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
@@ -83,8 +86,10 @@ def onnxruntime_alone(workload: Any, folder: Path) -> Turn:
     assert isinstance(peer, ExportedEngine)
     if not (folder / "model.onnx").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        peer.export(workload.export(), folder)
-    return timed(functools.partial(peer.load(folder, torch.get_num_threads()), arrays_in(workload.tensors)))
+        peer.export(workload, Target("unused"), folder)
+    return timed(
+        functools.partial(LOADERS["onnxruntime"](folder, torch.get_num_threads()), arrays_in(workload.tensors))
+    )
 
 
 def engine(options: argparse.Namespace) -> None:
@@ -113,8 +118,6 @@ def gpt2() -> tuple[Any, torch.Tensor]:
 
 
 def decode(options: argparse.Namespace) -> None:
-    import copy
-
     model, tokens = gpt2()
     prompted = model(tokens[:, :PROMPT_TOKENS]).past_key_values
 

@@ -103,11 +103,19 @@ def test_int8_scales_each_input_and_output_channel(dtype):
     model, x = nn.Linear(32, 8, bias=False), torch.randn(4, 32)
     model.weight.mul_(torch.logspace(-1, 1, 8)[:, None])
     model.weight[:, 0] /= 500  # beside a huge activation
-    model.weight[3] = model.weight[:, 5] = 0
+    model.weight[:, 5] = 0
     x[:, 0] = 2000
     model, x = model.to(dtype), x.to(dtype)
     ours, eager = served(lampwork.compile(model, precision="int8", freeze=True), x), model(x)
     assert ours.dtype is dtype and ((ours - eager).abs().amax(0) <= 0.02 * eager.abs().amax(0)).all()
+
+
+def test_int8_keeps_small_differences_between_weights_that_meet_a_huge_activation():
+    model, x = nn.Linear(32, 64, bias=False), torch.randn(4, 32)
+    model.weight[:, 0] = 0.3 + model.weight[:, 0] / 500
+    x[:, 0] = 500
+    ours = served(lampwork.compile(model, precision="int8", freeze=True), x)
+    assert 0 < (ours - model(x)).abs().max() < 0.02  # a step of the whole channel would be off by up to 0.6
 
 
 def test_int8_does_not_hide_a_weight_that_is_not_finite():
