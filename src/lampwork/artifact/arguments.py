@@ -150,13 +150,20 @@ def describe(version: Version) -> str:
             text += f" on {layout['device']}" if "device" in layout else ""
             return text if kind == "tensor" else f"the same {text} again"
         if kind in ("constant", "int", "float"):
-            return repr(constants.decode(content)) if kind == "constant" else f"{kind} {content}"
+            if kind == "constant":
+                return repr(constants.decode(content))
+            bounds = version.symbols.get(content, {"least": None})
+            return (
+                f"{kind} {content}"
+                if bounds["least"] is None or bounds["least"] != bounds["most"]
+                else str(bounds["least"])
+            )
         return _shown_container(kind, [(key, pattern(*item)) for key, item in content["items"]])
 
     limits = [
         " <= ".join(str(part) for part in (bounds["least"], name, bounds["most"]) if part is not None)
         for name, bounds in version.symbols.items()
-        if (bounds["least"], bounds["most"]) != (None, None)
+        if bounds["least"] != bounds["most"]  # one that is pinned shows in the shapes
     ]
     for kind, first, second, *_ in version.conditions:
         if kind != "size":

@@ -30,7 +30,7 @@ _MOST_NODES, _MOST_DIMENSIONS, _MOST_TERMS, _DEEPEST = 500_000, 64, 256, 64
 
 @functools.cache
 def field_types(operation: Any) -> dict[str, Any]:
-    return typing.get_type_hints(operation, localns={"Formula": Formula})
+    return typing.get_type_hints(operation, localns={"Index": int | Formula})
 
 
 def _parts(op: Any) -> dict[str, Any]:
@@ -115,12 +115,17 @@ class _Decoder:
         self._symbols = {}
         for name, (least, hint) in given["symbols"].items():
             expect(NAME.fullmatch(name), "a symbol has a bad name")
-            self._symbols[name] = Symbol(name, self.field(least, int | None), self.field(hint, int))
+            self._symbols[name] = Symbol(name, self.field(least, int | None), self._integer(hint))
         self._formulas = [self._formula(formula, 0) for formula in given["formulas"]]
 
     def sizes(self, value: Json) -> ir.Shape:
-        sizes: ir.Shape = self.field(value, tuple[int | Formula, ...])
-        return sizes
+        expect(type(value) is list and len(value) <= _MOST_DIMENSIONS, "a shape is not a short list")
+        return tuple([self._formulas[size["formula"]] if type(size) is dict else self._integer(size) for size in value])
+
+    @staticmethod
+    def _integer(value: Json) -> int:
+        expect(type(value) is int and -LIMIT <= value < LIMIT, "a size is not an integer of 64 bits")
+        return int(value)
 
     def field(self, value: Json, kind: Any) -> Any:
         origin, parts = typing.get_origin(kind), typing.get_args(kind)
@@ -148,7 +153,7 @@ class _Decoder:
 
     def _formula(self, expression: Json, depth: int) -> Index:
         if type(expression) is not list:
-            return self._symbols[expression] if type(expression) is str else int(self.field(expression, int))
+            return self._symbols[expression] if type(expression) is str else self._integer(expression)
         head, *operands = expression
         expect(depth < _DEEPEST and len(operands) <= _MOST_TERMS, "a formula is too large")
         if head == "axis":

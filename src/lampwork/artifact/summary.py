@@ -26,7 +26,7 @@ class Summary(NamedTuple):
     uncovered: tuple[str, ...]  # the branches on tensor values that were only seen going one way
 
     def __repr__(self) -> str:
-        weights = f"{self.weight_bytes / 1e6:.1f} MB"
+        weights = _in_units(self.weight_bytes)
         weights += f"; {self.weights_left_out} tensors are left to load(path, model)" * bool(self.weights_left_out)
         here = f"this machine uses {self.runs_here}" if self.runs_here else "here it is rebuilt from the graph"
         rows = {
@@ -36,9 +36,13 @@ class Summary(NamedTuple):
             "needs PyTorch": [f"for {', '.join(self.torch_ops)}" if self.torch_ops else "no"],
             "not covered": self.uncovered or ["no branch on tensor values"],
         }
-        lines = [f"{self.path}: {self.model}, {self.size / 1e6:.1f} MB, saved by {self.producer}"]
+        lines = [f"{self.path}: {self.model}, {_in_units(self.size)}, saved by {self.producer}"]
         lines += [f"  {'' if at else title:<15}{text}" for title, row in rows.items() for at, text in enumerate(row)]
         return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
 def accepted_calls(manifest: Manifest) -> tuple[str, ...]:

@@ -15,10 +15,7 @@ from lampwork.errors import ArtifactError
 from lampwork.frontend.saving.snapshot import Snapshot
 from lampwork.ir.index import Formula, Index, Symbol, substitute, symbols, terms_of
 
-_REFLECTED = {
-    f"r{name}": name
-    for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-}
+_REFLECTED = {f"r{name}": name for name in expressions.FUNCTIONS}  # such as the `radd` of `int.__radd__`
 
 
 def number_expression(number: Any) -> Json:

@@ -76,9 +76,8 @@ class Interface:
     def _pattern(self, source: Source) -> Json:
         if source in self._values:
             # Finding that it lacks an attribute, or has no gradient, holds for any array.
-            if any(
-                c.children or any(test not in (s.LACKS, s.IDENTICAL) for test, _ in c.tests) for c in source.children
-            ):
+            tests = {test for child in source.children for test, _ in child.tests}
+            if any(child.children for child in source.children) or not tests <= {s.TYPE, s.LACKS, s.IDENTICAL}:
                 _refuse(source, "a tensor with attributes that the model reads")
             return ["tensor", self._values[source]]
         if source in self._earlier:
