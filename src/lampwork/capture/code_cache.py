@@ -14,7 +14,7 @@ _WORTH_KEEPING = 10_000  # characters, which take Python about 4 ms
 
 def compiled_code(text: str, file: str, mode: str) -> types.CodeType:
     if len(text) < _WORTH_KEEPING:
-        return compile(text, file, mode)  # type: ignore[no-any-return]
+        return compile(text, file, mode)
     cache = DiskCache.default()
     key = hashlib.sha256(importlib.util.MAGIC_NUMBER + f"{file} {mode} {text}".encode()).hexdigest()[:40]
     if (entry := cache.get(key)) is None:

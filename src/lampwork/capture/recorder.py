@@ -19,6 +19,7 @@ from lampwork.ir.origin import Origin
 from lampwork.normal_form import check
 
 aten = torch.ops.aten
+_C: Any = torch._C
 NEEDS_GRADIENTS = "it needs gradients"
 # Python loops unroll, and beyond this the graph would take longer to compile than it could save.
 _MOST_NODES = 60_000
@@ -99,7 +100,7 @@ class Recorder(TorchDispatchMode):
         return value
 
     def _bind(self, tensor: torch.Tensor, value: Value) -> Value:
-        self._values[tensor._cdata] = value, torch._C._WeakTensorRef(tensor)
+        self._values[tensor._cdata] = value, _C._WeakTensorRef(tensor)
         return value
 
     def _nodes(self, argument: Any) -> Any:
@@ -227,7 +228,7 @@ class Recorder(TorchDispatchMode):
             if not isinstance(tensor, torch.Tensor):
                 continue
             own = node if is_single else self.trace.piece(node, position)
-            shared = [operand for operand in operands if torch._C._is_alias_of(operand, tensor)]
+            shared = [operand for operand in operands if _C._is_alias_of(operand, tensor)]
             if not shared:
                 value = self._bind(tensor, Value(own))
             elif shared[0] is not args[0] or self.find(tensor) is not None:
@@ -269,8 +270,10 @@ class Recorder(TorchDispatchMode):
         twin, tensor = functional_twin(op), args[0]
         if twin is None or not twin.is_view or self.value_of(tensor).placeholder is not None:
             raise Unsupported(f"it changes a tensor's layout with {op}")
-        nodes = self.tracer.pin((self._nodes(args), self._nodes(kwargs)))
-        node = self.trace.emit(_RESPELLED.get(twin, twin), *nodes, spec_of(self.execute(op, args, kwargs)))
+        arg_nodes, kwarg_nodes = self.tracer.pin((self._nodes(args), self._nodes(kwargs)))
+        node = self.trace.emit(
+            _RESPELLED.get(twin, twin), arg_nodes, kwarg_nodes, spec_of(self.execute(op, args, kwargs))
+        )
         node.untracked = op is aten.detach_.default
         if tensor.requires_grad and not torch.is_grad_enabled():
             raise Unsupported(f"it changes a tensor's layout with {op}, unseen by autograd")

@@ -155,7 +155,9 @@ class Capture:
             type(node.spec) is TensorSpec and node.spec.device.type != "cpu" for node in recorder.trace.nodes
         )
         conditions = modes.conditions(reads_autocast=domain.reads_autocast, uses_gpu=uses_gpu)
-        conditions += [Condition(guard.holds, takes_leaves=True) for guard in [tensors, *[same_weights] * bool(frozen)]]
+        conditions.append(Condition(tensors.holds, takes_leaves=True))
+        if frozen:
+            conditions.append(Condition(same_weights.holds, takes_leaves=True))
         if (count := guards.early_leaves) and len(inputs) >= count + _MANY_TENSORS:
             early = tensor_guards.TensorGuard(self.inputs[:count], list(specs.values())[:count])
             conditions.append(Condition(early.holds, takes_leaves=True, is_early=True))

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from lampwork.capture.interpreter.guards import Condition
 from lampwork.normal_form import TensorSpec
 
-_native: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_native: Any = torch._C._dynamo.guards
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 

@@ -125,7 +125,7 @@ def _to_list(vm: VM, method: Any, tensor: Any, /) -> Any:
 @model(_TENSOR.tensor_split, torch.tensor_split, table=MODELS)
 def _tensor_split(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for places in (*args[1:2], kwargs.get("tensor_indices_or_sections")):
-        if vm.domain.is_leaf(places):
+        if isinstance(places, torch.Tensor):
             vm.domain.pin(places)
     return tensor_function(vm, function, *args, **kwargs)
 
@@ -150,7 +150,7 @@ def _max_pool_1d(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 @model(torch.quantile, torch.nanquantile, *members(_TENSOR, "quantile nanquantile"), table=MODELS)
 def _quantile(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Under a dispatch mode it doesn't check that a tensor of shares lies between 0 and 1."""
-    shares = args[1] if len(args) > 1 else kwargs.get("q")
+    shares: Any = args[1] if len(args) > 1 else kwargs.get("q")
     if vm.domain.is_leaf(shares) and shares.is_cpu and not ((shares >= 0) & (shares <= 1)).all():
         with vm.domain.paused():
             return function(*args, **kwargs)  # which raises

@@ -172,7 +172,8 @@ class Trace:
             for value in inputs
             if value.writes
         ]
-        graph, constants = torch.fx.Graph(), {}
+        graph = torch.fx.Graph()
+        constants: dict[str, torch.Tensor] = {}
         made: dict[Any, torch.fx.Node] = {}
 
         def convert(argument: Any) -> Any:

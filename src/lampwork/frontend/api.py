@@ -26,7 +26,7 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 def compile(model: Model, **arguments: Any) -> Model: ...
 @overload
 def compile(model: None = None, **arguments: Any) -> Callable[[Model], Model]: ...
-def compile(  # type: ignore[misc]
+def compile(
     model: Any = None,
     *,
     fullgraph: bool = False,

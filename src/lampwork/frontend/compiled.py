@@ -52,7 +52,7 @@ class CompiledFunction:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name = getattr(self, "__qualname__", "")
-        home = sys.modules.get(self.__module__)
+        home: Any = sys.modules.get(self.__module__)
         if functools.reduce(lambda scope, part: getattr(scope, part, None), name.split("."), home) is self:
             return name  # used as a decorator, so the name no longer leads to the function inside
         function = self._function

@@ -200,7 +200,7 @@ class Dispatcher:
         )
 
     def _gives_up_on_values(self, failed_check: str | None) -> bool:
-        """A version for each value of `x.item()` pays only if values come again. Dynamo cuts the graph there instead."""
+        """A version for each value of `x.item()` pays only if values recur. Dynamo cuts the graph there instead."""
         if failed_check is None or self.request.fullgraph or self.is_precompiling:
             return False
         unused = [native for native in self.shelf.versions if native.pins_values and not native.record.calls]

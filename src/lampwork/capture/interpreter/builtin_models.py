@@ -35,7 +35,7 @@ def family_model(vm: VM, function: Any) -> Model | None:
         return None
     cls, name = function.__objclass__, function.__name__
     if name in ("__getattribute__", "__setattr__", "__delattr__"):
-        return attributes.attribute_model(function)  # type: ignore[no-any-return]
+        return attributes.attribute_model(function)
     if cls in vm.atom_types or cls is re.Match:
         return _method_of_value
     if cls in operators.ITERATOR_TYPES or cls.__module__ == "itertools":
@@ -45,7 +45,7 @@ def family_model(vm: VM, function: Any) -> Model | None:
     return None
 
 
-def _is_builtin_exception(cls: type) -> bool:
+def _is_builtin_exception(cls: Any) -> bool:
     return issubclass(cls, BaseException) and cls.__module__ == "builtins"
 
 

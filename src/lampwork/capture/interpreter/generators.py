@@ -20,7 +20,7 @@ _PUSH_EXC_INFO = dis.opmap["PUSH_EXC_INFO"]
 def start(vm: Interpreter, frame: Frame) -> Generator[Any, Any, Any]:
     generator: Any = _drive(vm, frame)
     generator.__name__, generator.__qualname__ = frame.function.__name__, frame.function.__qualname__
-    return generator  # type: ignore[no-any-return]
+    return generator
 
 
 def finish_delegation(frame: Frame, value: Any) -> None:

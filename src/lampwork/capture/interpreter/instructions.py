@@ -474,7 +474,12 @@ def _set_function_part(vm: VM, frame: Frame, arg: int) -> None:
 
 
 handles("RETURN_VALUE")(lambda vm, frame, arg: True)
-handles("RETURN_CONST")(lambda vm, frame, arg: frame.stack.append(frame.code.constants[arg]) or True)
+
+
+@handles("RETURN_CONST")
+def _return_constant(vm: VM, frame: Frame, arg: int) -> bool:
+    frame.stack.append(frame.code.constants[arg])
+    return True
 
 
 # Generators

@@ -84,7 +84,7 @@ def _warn(vm: VM, function: Any, /, message: Any, category: Any = None, stacklev
     """A warning is issued now, and again after each later call, where the filters decide whether it shows."""
     frames = list(itertools.islice(vm.frames(), max(stacklevel, 1)))
     if type(message) is not str or more or not frames:
-        return vm.opaque(function, message, category, stacklevel, **more)  # type: ignore[no-any-return]
+        return vm.opaque(function, message, category, stacklevel, **more)
     frame = frames[-1]
     place = (frame.code.code.co_filename, frame.line, frame.globals.get("__name__"))
     registry = frame.globals.setdefault("__warningregistry__", {})

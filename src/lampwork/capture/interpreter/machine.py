@@ -245,7 +245,7 @@ def _descriptor_of(method: Any, owner: Any) -> Any:
     """The C method that a built-in bound method came from. A subclass may have overridden its name since."""
     is_class = issubclass(type(owner), type)
     for base in (owner.__mro__ if is_class else ()) + type(owner).__mro__:
-        found = vars(base).get(method.__name__)
+        found: Any = vars(base).get(method.__name__)
         if type(found) is types.ClassMethodDescriptorType:
             if is_class and issubclass(owner, base) and found.__get__(None, owner) == method:
                 return found

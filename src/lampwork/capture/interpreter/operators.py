@@ -53,11 +53,12 @@ VIEW_TYPES = frozenset(
     type(getattr(cls(), name)()) for cls in (dict, collections.OrderedDict) for name in ("keys", "values", "items")
 )
 # C iterators that are safe to advance when fresh: whatever they draw from was read, or calls back, when they were made.
+_ITERABLE: tuple[Any, ...] = (set(), "", "é", b"", range(1), range(1 << 64), collections.OrderedDict())
+_REVERSIBLE: tuple[Any, ...] = ([], (), {}, {}.values(), {}.items(), collections.deque())
 ITERATOR_TYPES = frozenset(
     [
-        *(type(iter(sample)) for sample in ([], (), {}, set(), "", "é", b"", range(1), range(1 << 64))),
-        *(type(iter(sample)) for sample in ({}.values(), {}.items(), collections.OrderedDict(), collections.deque())),
-        *(type(reversed(sample)) for sample in ([], (), {}, {}.values(), {}.items(), collections.deque())),
+        *(type(iter(sample)) for sample in _ITERABLE + _REVERSIBLE),
+        *(type(reversed(sample)) for sample in _REVERSIBLE),
         *(types.GeneratorType, zip, enumerate, map, filter),
     ]
 )
@@ -187,7 +188,7 @@ def advance(vm: Interpreter, iterator: Any) -> Any:
 def iterate(vm: Interpreter, iterable: Any) -> Iterator[Any]:
     """An iterator that C code may advance."""
     iterator = get_iterator(vm, iterable)
-    return iterator if _is_native(vm, iterator) else _by_next(vm, iterator)  # type: ignore[no-any-return]
+    return iterator if _is_native(vm, iterator) else _by_next(vm, iterator)
 
 
 def _is_native(vm: Interpreter, iterator: Any) -> bool:

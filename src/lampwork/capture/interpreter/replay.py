@@ -86,7 +86,7 @@ class Replay:
             maker = cls.__new__ if isinstance(cls.__new__, types.BuiltinFunctionType) else base.__new__
             variable = self._assign(value, f"{name(maker)}({name(cls)}, {elements})")
         elif base is not None:
-            shell = {dict: "{}", list: "[]"}.get(cls) or self._call(base.__new__, cls)
+            shell = "{}" if cls is dict else "[]" if cls is list else self._call(base.__new__, cls)
             variable = self._assign(value, shell)
             self._fill(value, variable, base)
         elif id(value) in self._ledger.fresh and _is_plain_class(cls):

@@ -161,7 +161,7 @@ class IntNode(_Node):
         return self.size if type(self.size) is int else None
 
     def guard_int(self, *place: Any) -> int:
-        return self.numbers.fix(self.numbers.number(self.size))  # type: ignore[no-any-return]
+        return self.numbers.fix(self.numbers.number(self.size))
 
     int_ = guard_int
 
@@ -203,9 +203,9 @@ class FloatNode(_Node):
         self.numbers, self.number = numbers, number
 
     def guard_float(self, *place: Any) -> float:
-        return self.numbers.fix(self.number)  # type: ignore[no-any-return]
+        return self.numbers.fix(self.number)
 
-    add, sub, mul, neg = map(_on_floats, (operator.add, operator.sub, operator.mul, operator.neg))
+    add, sub, mul, neg = (_on_floats(getattr(operator, name)) for name in ("add", "sub", "mul", "neg"))
     truediv = float_truediv = _on_floats(operator.truediv)
     pow = float_pow = _on_floats(operator.pow)
     eq, ne, lt, le, gt, ge = (_on_floats(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge"))

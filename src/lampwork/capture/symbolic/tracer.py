@@ -13,7 +13,7 @@ from lampwork.capture.schemas import traits_of, with_defaults
 from lampwork.capture.symbolic import stand_ins
 from lampwork.capture.symbolic.floats import fits, form_with_tensors
 from lampwork.capture.symbolic.history import Policy
-from lampwork.capture.symbolic.numbers import TRACKED, Numbers, Sized, Varying, plain, same_float
+from lampwork.capture.symbolic.numbers import TRACKED, Computation, Numbers, Sized, Varying, plain, same_float
 from lampwork.capture.symbolic.shape_rules import KEYWORDS, rule_for
 from lampwork.capture.symbolic.stand_ins import Wrapper
 from lampwork.capture.symbolic.view_rules import VIEW_RULES, NoRule, expect
@@ -115,13 +115,11 @@ class Tracer:
 
     def follows_anything(self) -> bool:
         """Whether any symbol is left that the call didn't pin."""
-        fixed = [
-            step.arguments[0] for step in self.numbers.steps.values() if getattr(step, "function", None) is same_float
-        ]
+        numbers = self.numbers
+        computations = [step for step in numbers.steps.values() if isinstance(step, Computation)]
+        fixed = {step.arguments[0].name for step in computations if step.function is same_float}
         floats = {number.name for number in self.read_numbers.values() if type(number) is Varying}
-        return bool(floats - {number.name for number in fixed}) or len(self.numbers.replacements) < len(
-            self.numbers.values
-        )
+        return bool(floats - fixed) or len(numbers.replacements) < len(numbers.values)
 
     # Calls into PyTorch
 
@@ -287,17 +285,18 @@ class Tracer:
     def _checked(self, shape: Any, strides: Any, real: TensorSpec) -> TensorSpec:
         """Holds a rule's answer against the real result, and keeps symbolic sizes from ever being 0 or 1."""
         numbers = self.numbers
-        expect(tuple(map(numbers.value, shape)) == real.shape)
+        sizes = tuple(map(numbers.value, shape))
+        expect(sizes == real.shape)
         is_empty = 0 in real.shape
-        for size, stride, real_size, real_stride in zip(shape, strides, real.shape, real.strides, strict=True):
+        for size, stride, real_size, real_stride in zip(shape, strides, sizes, real.strides, strict=True):
             expect(real_size == 1 or is_empty or numbers.value(stride) == real_stride)
-            numbers.test("ge" if real_size > 1 else "eq", size, min(numbers.value(real_size), 2))
-        shape = [numbers.simplify(size) if real_size > 1 else real_size for size, real_size in zip(shape, real.shape)]
+            numbers.test("ge" if real_size > 1 else "eq", size, min(real_size, 2))
+        shape = [numbers.simplify(size) if real_size > 1 else real_size for size, real_size in zip(shape, sizes)]
         return TensorSpec(tuple(shape), tuple(map(numbers.simplify, strides)), real.dtype, real.device)
 
 
 def _innermost_first(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), tensor.size(dim) != 1, -dim))
+    return sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), tensor.shape[dim] != 1, -dim))
 
 
 def _as_lists(argument: Any) -> Any:

@@ -109,7 +109,7 @@ def _split(n: Numbers, dims: Layout, size: Index, dim: int) -> tuple[Layout, ...
     whole = (n.value(total) - 1) // n.value(size)
     last = total - size * whole
     expect(n.test("gt", last, 0) and n.test("le", last, size))
-    return _split_with_sizes(n, dims, [size] * whole + [last], dim)  # type: ignore[no-any-return]
+    return _split_with_sizes(n, dims, [size] * whole + [last], dim)
 
 
 @_view("unbind")
