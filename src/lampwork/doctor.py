@@ -8,11 +8,13 @@ from contextlib import suppress
 from importlib import metadata
 
 from lampwork.codegen.cpu.target import host_target
+from lampwork.errors import SettingsError
 from lampwork.runtime.cache import DiskCache
 from lampwork.runtime.threads import pool_name, thread_count
+from lampwork.settings import NATIVE, Settings
 
 _REQUIRED = ("torch", "llvmlite", "numpy")
-_OPTIONAL = ("transformers", "onnx", "onnxscript", "onnxruntime", "openvino")
+_OPTIONAL = ("transformers", "onnx", "onnxscript", "onnxruntime", "openvino", "triton")
 
 
 def diagnose() -> str:
@@ -22,6 +24,7 @@ def diagnose() -> str:
         "threads": _threads(),
         "cache": _cache(),
         "back end": _back_end(),
+        "engines": _engines(),
         "required": ", ".join(f"{name} {_version(name)}" for name in _REQUIRED),
         "optional": ", ".join(f"{name} {_version(name)}" for name in _OPTIONAL),
     }
@@ -54,6 +57,22 @@ def _cache() -> str:
 def _back_end() -> str:
     found = metadata.entry_points(group="torch_dynamo_backends", name="lampwork")
     return f'torch.compile(backend="lampwork") is {"registered" if found else "not registered: reinstall Lampwork"}'
+
+
+def _engines() -> str:
+    try:
+        from lampwork.engines.registry import engine_names, load_engine
+    except ImportError as error:  # of torch
+        return f"none: {error}"
+
+    def described(name: str) -> str:
+        try:
+            load_engine(Settings(engine=name))
+        except SettingsError:
+            return f"{name} (unavailable)"
+        return name
+
+    return ", ".join(name if name == NATIVE else described(name) for name in engine_names())
 
 
 def _version(distribution: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from lampwork.linking import Linker, NeedsAnotherCut
-from lampwork.partition import Block, Policy, describe, partition
-from lampwork.program import Program, assemble
+from lampwork.partition import Block, Policy, TorchCall, describe, partition
+from lampwork.program import Program, assemble, left_to_torch
 from lampwork.runtime.arena import idle_arenas
 from lampwork.settings import NATIVE, Settings
 from lampwork.stopwatch import Stopwatch
@@ -49,10 +49,7 @@ def _compile(captured: Any, settings: Settings, check_inputs: bool, weights: Map
     if _log.isEnabledFor(logging.INFO):
         _log.info("Cut into %s", describe(steps))
     if settings.dryrun:
-        print(f"Lampwork would compile {describe(steps)}")
-        in_pytorch = partition(captured.graph, Policy(keeps=lambda node: "this is a dry run")).steps
-        program = assemble(captured, in_pytorch, {}, watch.seconds, check_inputs=check_inputs)
-        return replace(program, graph=graph, steps=steps, detour=None)
+        return _dry_run(captured, graph, steps)
 
     def link(constants: Mapping[fx.Node, torch.Tensor]) -> Program:
         blocks = linker.compile(graph.graph, [step for step in steps if isinstance(step, Block)], constants, watch)
@@ -67,6 +64,15 @@ def _compile(captured: Any, settings: Settings, check_inputs: bool, weights: Map
     # An engine has the weights built in, so others need another.
     relink = (lambda inputs: link(frozen.by_placeholder(graph.graph, inputs)).run) if linker.engine else lambda _: run
     return replace(program, run=frozen.runner(relink), frozen=frozen)
+
+
+def _dry_run(captured: Any, graph: fx.GraphModule, steps: Sequence[Block | TorchCall]) -> Program:
+    """A program that PyTorch runs, which describes the one that would have been built."""
+    print(f"Lampwork would compile {describe(steps)}")
+    calls = partition(captured.graph, Policy(keeps=lambda node: "this is a dry run")).steps
+    return Program(
+        assemble(captured, calls, {}, {}, check_inputs=False).run, 0, left_to_torch(steps), graph, steps, {}, {}
+    )
 
 
 def release() -> None:

@@ -143,7 +143,7 @@ class Settings:
         known = [*names, *_ALIASES, *_TRACE_SWITCHES, *_MODE_SWITCHES]
         given = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
         ignored = [name for name in given if name not in known and _is_inductor_option(name)]
-        chosen = {} if mode is None else {"mode": mode}
+        chosen: dict[str, Any] = {} if mode is None else {"mode": mode}
         chosen |= _unaliased({name: value for name, value in given.items() if name not in ignored})
         chosen |= _unaliased(keywords)
         for name in chosen:

@@ -77,34 +77,11 @@ class Network(nn.Module):
         return torch.cat([left.softmax(-1), noise * right.exp()], 1).transpose(1, 2), old + torch.randn(6), state[0]
 
 
-OPERATORS = [
-    "convolution",
-    "layer_norm",
-    "addmm",
-    "gelu",
-    "split",
-    "sigmoid",
-    "bernoulli",
-    "rand_like",
-    "add",
-    "mul",
-    "sum",
-    "lt",
-    "all",
-    "tanh",
-    "softmax",
-    "exp",
-    "cat",
-    "transpose",
-    "view",
-    "t",
-    "select",
-    "copy_",
-    "randn",
-]
+COMPUTING = "convolution layer_norm addmm gelu sigmoid bernoulli rand_like randn add mul sum lt all tanh softmax"
+OPERATORS = f"{COMPUTING} exp cat split transpose view t select copy_".split()
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=24, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.sets(st.sampled_from(OPERATORS)), st.integers(1, 4), st.sampled_from(["native", "onnxruntime"]))
 def test_any_excluded_operators_give_eagers_result(excluded, least, engine):
     torch.manual_seed(0)

@@ -63,6 +63,18 @@ def test_doubles_integers_and_kept_operators_are_left_alone():
     torch.testing.assert_close(served(compiled, *args), function(*args))
 
 
+def test_a_gpus_products_take_the_narrow_type_itself(monkeypatch):
+    monkeypatch.setattr("lampwork.precision.halves._computes_in_float32", lambda device: False)
+    model, x = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Linear(6, 3)), torch.randn(5, 2, 8)
+    compiled = lampwork.compile(model, precision="bf16", min_block_size=99)  # so that PyTorch checks the types
+    with torch.enable_grad():
+        ours, eager = served(compiled, x), model(x)
+        gradients = [torch.autograd.grad(y.square().sum(), model[0].weight)[0] for y in (ours, eager)]
+    assert 1e-5 < error_of(ours.detach(), eager.detach()) < 2e-2 and error_of(*gradients) < 2e-2
+    products = [step.node for step in program_of(compiled).steps if "addmm" in str(step.node.target)]
+    assert [node.meta["spec"].dtype for node in products] == [torch.bfloat16]
+
+
 def test_unfrozen_weights_are_live_and_have_gradients():
     model, x = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Linear(6, 3)), torch.randn(5, 2, 8)
     compiled = lampwork.compile(model, precision="bf16")

@@ -15,7 +15,7 @@ def describe(steps: Sequence[Block | TorchCall]) -> str:
     """Each block, and between them each operator that PyTorch runs, with the reason."""
     shown = [step for step in steps if isinstance(step, Block) or step.computes]
     blocks = [step for step in shown if isinstance(step, Block)]
-    inside = sum(len(block.operators) for block in blocks)
+    inside = sum(len(block.own_operators) for block in blocks)
     lines = [f"{_count(len(blocks), 'block')} of {_count(inside, 'operator')}; {len(shown) - len(blocks)} in PyTorch"]
     numbers = itertools.count(1)
     for position, step in enumerate(shown):
@@ -26,7 +26,9 @@ def describe(steps: Sequence[Block | TorchCall]) -> str:
         if position and isinstance(before := shown[position - 1], Block) and before.device != step.device:
             lines.append(f"  the work moves from {before.device} to {step.device}")
         tensors = f"{_count(len(step.inputs), 'input')}, {_count(len(step.outputs), 'output')}"
-        lines.append(f"  block {next(numbers)} on {step.device}, {tensors}: {_tally(step.operators)}")
+        lines.append(
+            f"  block {next(numbers)} on {step.device}, {tensors}: {_tally(step.own_operators or step.operators)}"
+        )
     return "\n".join(lines)
 
 

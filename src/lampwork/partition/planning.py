@@ -75,5 +75,5 @@ def _blocks(steps: Sequence[Block | TorchCall]) -> int:
 
 
 def _too_small(block: Block, policy: Policy) -> str | None:
-    size, least = max(sum(not node.meta.get("is_added") for node in block.operators), 1), policy.min_block_size
+    size, least = max(len(block.own_operators), 1), policy.min_block_size
     return f"its block would be of size {size}, and min_block_size is {least}" if size < least else None

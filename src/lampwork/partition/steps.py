@@ -23,6 +23,11 @@ class Block:
     values: Mapping[fx.Node, Node]  # what it made of each tensor that it read or computed, used or not
 
     @property
+    def own_operators(self) -> list[fx.Node]:
+        """Without those that a setting added."""
+        return [node for node in self.operators if not node.meta.get("is_added")]
+
+    @property
     def written(self) -> list[int]:
         """The position of the input that each of the graph's writes goes to."""
         return [write.target.op.position for write in self.graph.writes]  # type: ignore[union-attr]

@@ -12,7 +12,9 @@ from torch import fx
 from lampwork.normal_form import TensorSpec
 from lampwork.partition.editing import add_cast, add_helper
 from lampwork.partition.effects import storage_of
-from lampwork.precision.products import products
+from lampwork.precision.products import along_depth, products
+
+_OF_MATRICES = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 def narrow_products(
@@ -26,8 +28,8 @@ def narrow_products(
         results = [node]
         if isinstance(node.meta["spec"], tuple):
             results = [pick for pick in node.users if pick.target is operator.getitem and pick.users]
-        if specs[0].device.type == "cpu":
-            _round_factors(node, factors, dtype)
+        if _computes_in_float32(specs[0].device):
+            _round_factors(node, factors, dtype, frozen)
             # What the caller gets is stored as float32 in any case, so rounding it would only lose accuracy.
             for result in results:
                 if storage_of(result) not in returned:
@@ -36,11 +38,20 @@ def narrow_products(
             _run_narrow(node, results, dtype)
 
 
-def _round_factors(node: fx.Node, factors: dict[int, fx.Node], dtype: torch.dtype) -> None:
+def _computes_in_float32(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def _round_factors(node: fx.Node, factors: dict[int, fx.Node], dtype: torch.dtype, frozen: Container[fx.Node]) -> None:
     """Both casts fuse into the product, unless the first is a frozen constant."""
     with node.graph.inserting_before(node):
         for position, factor in factors.items():
-            widened = add_cast(node, add_cast(node, factor, dtype), torch.float32)
+            narrowed, spec = add_cast(node, factor, dtype), factor.meta["spec"]
+            if factor in frozen and node.target in _OF_MATRICES:
+                narrowed.meta.update(
+                    is_constant=True, spec=along_depth(spec, dtype, -2 if position == max(factors) else -1)
+                )
+            widened = add_cast(node, narrowed, torch.float32)
             widened.meta["is_constant"] = False
             node.update_arg(position, widened)
 

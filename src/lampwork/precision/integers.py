@@ -15,13 +15,13 @@ from torch import fx
 
 from lampwork.normal_form import TensorSpec
 from lampwork.partition.editing import add_call, add_cast, add_constant, add_helper, dense, retyped
-from lampwork.precision.products import products
+from lampwork.precision.products import along_depth, products
 
 _aten = torch.ops.aten
 _LEVELS = 127
 _LEAST_SHARE = 2.0**-20
 _CHANNELS_SAMPLED = 128
-_WITHOUT_BIAS = {
+_WITHOUT_BIAS: dict[object, object] = {
     **dict.fromkeys([_aten.mm.default, _aten.addmm.default], _aten.mm.default),
     **dict.fromkeys([_aten.bmm.default, _aten.baddbmm.default], _aten.bmm.default),
 }
@@ -54,7 +54,7 @@ def _matmul(node: fx.Node, left: fx.Node, right: fx.Node, is_right_frozen: bool)
     centred = add_constant(node, retyped(spec, torch.float32), _aten.sub.Tensor, weight, centres)
     input_scales = add_constant(node, _reduced(spec, breadth), _input_scales, centred, breadth, depth)
     steps = add_constant(node, _reduced(spec, depth), _steps, centred, [depth], input_scales)
-    integers = _integers(node, centred, steps, input_scales)
+    integers = _integers(node, along_depth(spec, torch.int8, depth), centred, steps, input_scales)
     if weight is not given:
         whole = given.meta["spec"].shape
         expanded = replace(integers.meta["spec"], shape=whole, strides=(0, *integers.meta["spec"].strides[1:]))
@@ -91,16 +91,17 @@ def _convolution(node: fx.Node, image: fx.Node, weight: fx.Node) -> fx.Node:
     filters, ones = spec.shape[0], [1] * (len(spec.shape) - 2)
     within = list(range(1, len(spec.shape)))
     steps = add_constant(node, dense([filters, 1, *ones], torch.float32, spec.device), _steps, weight, within, 1.0)
-    operands = add_cast(node, image, torch.float32), _integers(node, weight, steps, 1.0), None, *node.args[3:]
+    integers = _integers(node, retyped(spec, torch.int8), weight, steps, 1.0)
+    operands = add_cast(node, image, torch.float32), integers, None, *node.args[3:]
     product = add_call(node, replace(node.meta["spec"], dtype=torch.float32), node.target, *operands)
     each = dense([filters, *ones], torch.float32, spec.device)
     vectors = [add_constant(node, each, _reshaped, vector, each.shape) for vector in (steps, node.args[2]) if vector]
     return _rescaled(node, product, *vectors)
 
 
-def _integers(node: fx.Node, weight: fx.Node, steps: fx.Node, input_scales: fx.Node | float) -> fx.Node:
+def _integers(node: fx.Node, spec: TensorSpec, weight: fx.Node, steps: fx.Node, scales: fx.Node | float) -> fx.Node:
     """As float32. The conversion fuses into the product."""
-    stored = add_constant(node, retyped(weight.meta["spec"], torch.int8), _rounded, weight, steps, input_scales)
+    stored = add_constant(node, spec, _rounded, weight, steps, scales)
     widened = add_cast(node, stored, torch.float32)
     widened.meta["is_constant"] = False
     return widened

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import fx
 
+from lampwork.ir.index import dense_strides
 from lampwork.normal_form import TensorSpec
+from lampwork.partition.editing import dense
 
 _aten = torch.ops.aten
 
@@ -27,6 +29,15 @@ def products(graph: fx.Graph, keeps: Callable[[fx.Node], str | None]) -> Iterato
             specs = [tensor.meta.get("spec") for tensor in node.all_input_nodes if tensor in factors.values()]
             if all(isinstance(spec, TensorSpec) and _is_plain(spec) for spec in specs):
                 yield node, factors
+
+
+def along_depth(spec: TensorSpec, dtype: torch.dtype, depth: int) -> TensorSpec:
+    """For the copy of a frozen matrix: as `nn.Linear` lays out its weight, which our kernels read the fastest."""
+    if depth == -1:
+        return dense(spec.shape, dtype, spec.device)
+    *batch, rows, columns = spec.shape
+    strides = dense_strides([*batch, columns, rows])
+    return TensorSpec(spec.shape, (*strides[:-2], 1, rows), dtype, spec.device)
 
 
 def _is_plain(spec: TensorSpec) -> bool:

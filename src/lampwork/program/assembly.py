@@ -88,9 +88,13 @@ def assemble(
     calls = [step.node for step in steps if isinstance(step, TorchCall) and step.computes]
     may_stop = any(step.graph.checks if isinstance(step, Block) else _is_check(step.node) for step in steps)
     run = writer.finish(_generators(graph, calls) if may_stop else [], detour)
-    torch_ops = tuple(dict.fromkeys(operator_name(node) for node in calls if not _is_check(node)))
     kernels = sum(len(b.plan.kernels) if isinstance(b, NativeProgram) else b.launches for b in blocks.values())
-    return Program(run, kernels, torch_ops, graph, steps, blocks, seconds, detour)
+    return Program(run, kernels, left_to_torch(steps), graph, steps, blocks, seconds, detour)
+
+
+def left_to_torch(steps: Sequence[Block | TorchCall]) -> tuple[str, ...]:
+    calls = [step.node for step in steps if isinstance(step, TorchCall) and step.computes]
+    return tuple(dict.fromkeys(operator_name(node) for node in calls if not _is_check(node)))
 
 
 def _operands(step: Block | TorchCall) -> Sequence[fx.Node]:

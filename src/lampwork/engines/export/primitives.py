@@ -49,23 +49,28 @@ def write(b: Builder, node: ir.Node, args: list[Tensor]) -> Tensor:
             return _overlay(b, op, node, *args)
         case ir.Gather(subscripts):
             return take(b, args[0], _offsets(b, args[0].shape, subscripts, node.shape, args[1:]))
+    return _of_whole_operands(b, node, args)
+
+
+def _of_whole_operands(b: Builder, node: ir.Node, args: list[Tensor]) -> Tensor:
+    """These don't broadcast, but for attention's bias."""
     whole = [b.expand(x, arg.shape) for x, arg in zip(args, node.args)]
     match node.op:
         case ir.Concat(dim):
             return b.tensor(b.op("Concat", *whole, axis=dim), node.shape, node.dtype)
-        case ir.Scatter() as op:
-            return _scatter(b, op, *whole)
-        case ir.Reduce() as op:
-            return b.cast(_reduce(b, op, computable(b, whole[0]), node.shape), node.dtype)
+        case ir.Scatter():
+            return _scatter(b, node.op, *whole)
+        case ir.Reduce():
+            return b.cast(_reduce(b, node.op, computable(b, whole[0]), node.shape), node.dtype)
         case ir.Scan(_, dim):
             x = computable(b, whole[0])
             return b.cast(b.tensor(b.op("CumSum", x, b.number(dim, DType.int64)), x.shape, x.dtype), node.dtype)
         case ir.Matmul():
             return matmul(b, *whole)
-        case ir.Convolution() as op:
-            return _convolution(b, op, node.shape, *whole)
-        case ir.Attention() as op:
-            return _attention(b, op, *whole[:3], *args[3:])
+        case ir.Convolution():
+            return _convolution(b, node.op, node.shape, *whole)
+        case ir.Attention():
+            return _attention(b, node.op, *whole[:3], *args[3:])
     raise AssertionError(f"{node} can't be exported")
 
 
