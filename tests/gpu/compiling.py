@@ -35,13 +35,13 @@ def test_a_training_step_compiles_without_spills_and_with_fewer_launches():
 
 def test_contiguous_memory_is_loaded_in_vectors_with_either_width_of_index():
     def function(x, y):
-        return x.t() + y, x.sum(0), y.cumsum(1)
+        return x.t() + y, x[:256].sum(0), y.cumsum(1)
 
     inputs = {"x": torch.randn(1024, 512).bfloat16(), "y": torch.randn(512, 1024)}
     kernels = survey(Workload(function, inputs)).kernels
     compiled = find_binaries([*kernels, *[kernel.widened() for kernel in kernels]], 90)
-    assert len(compiled) == 2 * len(kernels) >= 6
-    assert {binary.widest_load for binary in compiled.values()} <= {8, 16}
+    assert len(compiled) == 2 * len(kernels) == 6
+    assert {binary.widest_load for binary in compiled.values()} == {16}
 
 
 def every_operation(dtype):
@@ -49,18 +49,17 @@ def every_operation(dtype):
     buffer = source.pointer(Buffer((), dtype))
     x, y = (elements.from_storage(source, source.let(f"tl.load({{}} + {at})", buffer), dtype) for at in (0, 1))
     flag = elements.apply(source, "lt", dtype, [x, y])
-    for number, (name, operation) in enumerate(SCALAR_OPS.items()):
+
+    def store(value, old, new):
+        stored = elements.to_storage(source, elements.cast(source, value, old, new), new)
+        source.do("tl.store({}, {})", source.pointer(Buffer((), new)), stored, in_loop=False)
+
+    for name, operation in SCALAR_OPS.items():
         if kind in operation.accepts:
-            result = elements.apply(
-                source, name, dtype, [flag, x, y] if name == "where" else [x, y, x][: operation.arity]
-            )
-            result = elements.cast(source, result, DType.bool if operation.compares else dtype, dtype)
-            source.do(
-                f"tl.store({{}} + {number}, {{}})", buffer, elements.to_storage(source, result, dtype), in_loop=False
-            )
+            operands = [flag, x, y] if name == "where" else [x, y, x][: operation.arity]
+            store(elements.apply(source, name, dtype, operands), DType.bool if operation.compares else dtype, dtype)
     for other in DType:
-        stored = elements.to_storage(source, elements.cast(source, x, dtype, other), other)
-        source.do("tl.store({}, {})", source.pointer(Buffer((), other)), stored, in_loop=False)
+        store(x, dtype, other)
     return source.finish("test", warps=1)[0]
 
 

@@ -13,6 +13,7 @@ import lampwork
 from compiler.agreeing import assert_close
 
 ROOT = Path(__file__).parents[2]
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
 # Without verification, which would hide a fault behind PyTorch's result.
 TRITON = {"target": "triton", "verify": False}
 

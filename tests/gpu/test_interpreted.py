@@ -2,11 +2,11 @@
 
 import re
 
-from gpu.harness import run_with_triton
+from gpu.harness import PYTEST, run_with_triton
 
 
 def test_the_device_tests_pass_in_the_interpreter():
-    output = run_with_triton("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu/on_device", interpreted=True)
+    output = run_with_triton(*PYTEST, "tests/gpu/on_device", interpreted=True)
     assert int(re.search(r"(\d+) passed", output)[1]) > 50
     assert all("hardware" in line for line in output.splitlines() if line.startswith("SKIPPED"))
 

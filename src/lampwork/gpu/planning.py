@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-import lampwork
 from lampwork.gpu.plan import Gate, Launch, Layout, Plan
 from lampwork.ir.graph import Graph, Input
 from lampwork.ir.loops import Buffer, Home
@@ -18,12 +15,10 @@ from lampwork.ir.signature import signature
 from lampwork.ir.verifier import verify
 from lampwork.passes import optimise
 from lampwork.runtime.cache import DiskCache
+from lampwork.runtime.identity import compiler_digest
 from lampwork.stopwatch import Stopwatch
 
 _graph_log, _kernel_log = logging.getLogger("lampwork.graph"), logging.getLogger("lampwork.kernels")
-
-# Everything between a tensor graph and its plan.
-_SOURCES = ("ir", "passes", "schedule", "codegen/gpu", "gpu")
 
 
 class Planned(NamedTuple):
@@ -75,7 +70,8 @@ def make_plan(block: Graph, watch: Stopwatch | None = None) -> Planned:
 
 
 def plan_key(block: Graph) -> str:
-    return hashlib.sha256(f"{_compiler_digest()}\n{signature(block)}".encode()).hexdigest()[:40]
+    compiler = compiler_digest("gpu", "codegen/gpu")
+    return hashlib.sha256(f"{compiler}\n{signature(block)}".encode()).hexdigest()[:40]
 
 
 def cached_plan(block: Graph, key: str, watch: Stopwatch) -> Plan:
@@ -88,15 +84,6 @@ def cached_plan(block: Graph, key: str, watch: Stopwatch) -> Plan:
         _log(planned)
     DiskCache.default().put(key, planned.plan.encode())
     return planned.plan
-
-
-@cache
-def _compiler_digest() -> str:
-    root, state = Path(lampwork.__file__).parent, hashlib.sha256()
-    for folder in _SOURCES:
-        for path in sorted((root / folder).rglob("*.py")):
-            state.update(path.read_bytes())
-    return state.hexdigest()
 
 
 def _log(planned: Planned) -> None:

@@ -21,6 +21,7 @@ _PER_THREAD = 8  # elements: two 16-byte loads of float32, or one of a half type
 _MOST_WARPS = 16  # which leaves each thread 128 registers
 _USUAL_TILE = 1024
 _ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
+_RESIDENT_THREADS = 1 << 18  # that such a GPU runs at once
 _LONGEST_UNROLLED = 9  # a 3 by 3 window
 _LARGEST_UNROLLED = 512  # nodes
 _FEWEST_STEPS_TO_SPLIT = 8
@@ -97,11 +98,12 @@ def _with_rows(nest: Nest, lengths: list[Index]) -> Tiling:
         together = _clamp(few, 1, _covering(count))
     rows = {length: min(step, _covering(length)) if isinstance(length, int) else step for length in lengths}
 
-    pieces, programs, steps = 1, -(-count // together), -(-longest // step)
-    if programs < _ENOUGH_PROGRAMS // 2 and steps >= _FEWEST_STEPS_TO_SPLIT:
+    pieces, warps, steps = 1, _warps(together * step, per_thread), -(-longest // step)
+    threads = -(-count // together) * warps * _WARP
+    if 4 * threads < _RESIDENT_THREADS and steps >= _FEWEST_STEPS_TO_SPLIT:
         # Each program of the next kernel combines all of its rows' partial results in one tile.
-        pieces = min(_covering(2 * _ENOUGH_PROGRAMS // programs), _covering(steps) // 2, largest // together)
-    return Tiling(((nest.outer, together),), _warps(together * step, per_thread), rows, pieces)
+        pieces = min(_covering(_RESIDENT_THREADS // threads), _covering(steps) // 2, largest // together)
+    return Tiling(((nest.outer, together),), warps, rows, pieces)
 
 
 def _runs_down_columns(nest: Nest) -> bool:
