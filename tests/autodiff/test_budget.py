@@ -140,6 +140,44 @@ def test_a_lower_budget_holds_less_at_once():
     assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2
 
 
+def held_by_the_first_call(budget):
+    """The share of its activations that is still in memory when the call returns, and the gradient that it gives."""
+    storages = []
+
+    def function(x):
+        for _ in range(8):
+            storages.append(weakref.ref((x := x * 1.5).untyped_storage()))
+            x = x.t()[1:].sin()
+        return x.sum()
+
+    torch.manual_seed(0)
+    x = leaf(256, 256)
+    loss = (function if budget is None else lampwork.compile(function, activation_memory_budget=budget))(x)
+    share = sum(storage() is not None for storage in storages) / len(storages)
+    [slope] = torch.autograd.grad(loss, x, create_graph=True)
+    return share, (slope, torch.autograd.grad(slope.sum(), x))
+
+
+@pytest.mark.parametrize(("budget", "least", "most"), [(1, 1, 1), (0.5, 0.3, 0.5), ("512KiB", 0.25, 0.25), (0, 0, 0)])
+def test_the_first_call_keeps_to_the_budget_too(budget, least, most):
+    share, derivatives = held_by_the_first_call(budget)
+    assert least <= share <= most
+    torch.testing.assert_close(derivatives, held_by_the_first_call(None)[1], rtol=0, atol=0)
+
+
+def test_without_a_temporary_folder_the_first_call_saves_in_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    torch.testing.assert_close(held_by_the_first_call(0), held_by_the_first_call(None), rtol=0, atol=0)
+
+
+def test_the_first_call_under_a_budget_notices_an_overwritten_weight():
+    layer = nn.Linear(4, 4)
+    loss = lampwork.compile(layer, activation_memory_budget=0)(leaf(2, 4)).sum()
+    nn.init.zeros_(layer.weight)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+
+
 def test_the_cut_is_the_least_of_all_cuts():
     numbers = random.Random(0)
     for _ in range(100):

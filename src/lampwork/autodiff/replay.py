@@ -15,10 +15,10 @@ from torch import fx
 
 from lampwork.autodiff.joint import Joint
 from lampwork.autodiff.nodes import aten, copy_into, is_view, is_write, placeholder
-from lampwork.capture.recorder import Recorder, tensors_in
+from lampwork.autodiff.sketch import BackwardSketch, ForwardSketch, zeros
+from lampwork.capture.recorder import tensors_in
 from lampwork.capture.trace import Graph, Unsupported, Value
 from lampwork.errors import CheckFailed
-from lampwork.normal_form import TensorSpec
 
 
 def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
@@ -36,14 +36,20 @@ def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
 
 
 def evaluate(
-    graph: Graph, inputs: Sequence[torch.Tensor], wanted: Sequence[fx.Node], seen: Callable[[fx.Node, Any], Any]
+    graph: Graph,
+    inputs: Sequence[torch.Tensor],
+    wanted: Sequence[fx.Node],
+    seen: Callable[[fx.Node, Any], Any],
+    sketch: ForwardSketch | None = None,
 ) -> list[Any]:
     """Runs a graph in PyTorch, without its writes. `seen` is told each value, and gives what its readers get."""
     nodes = [node for node in graph.graph.nodes if node.op != "output" and not is_write(node)]
     last_reader = {operand: node for node in nodes for operand in (node, *node.all_input_nodes)}
     found, values = dict.fromkeys(wanted), dict(zip(nodes, inputs))
-    with torch.enable_grad(), torch._C._DisableAutocast():
+    with torch.enable_grad(), torch._C._DisableAutocast(), sketch or contextlib.nullcontext():
         for node in nodes:
+            if sketch is not None:
+                sketch.node = node
             if node.op == "get_attr":
                 values[node] = graph.constants[node.target]
             elif node.op == "call_function":
@@ -76,14 +82,10 @@ def record_joint(
     Raises `CheckFailed` if these inputs fail one of the graph's checks, and `Unsupported` if the backward pass is
     beyond the normal form.
     """
-    replay = _Replay()
-    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
-    with _same_random_state(inputs), torch.autograd.graph.saved_tensors_hooks(replay.pack, replay.unpack):
-        try:
-            values = evaluate(graph, leaves, results, replay.seen)
-        except (RuntimeError, IndexError) as error:
-            raise CheckFailed(None) from error  # for these inputs, eager raises too
-        backward = replay.record_backward([value for value in values if value.requires_grad], leaves)
+    try:
+        replay, backward, has_tangent = _replayed(graph, inputs, results, ForwardSketch())
+    except (CheckFailed, Unsupported):  # a check or a size may depend on the values that the sketch left out
+        replay, backward, has_tangent = _replayed(graph, inputs, results, None)
 
     joint, constants = fx.Graph(), dict(graph.constants)
     copies = {node: placeholder(joint, node) for node in graph.graph.find_nodes(op="placeholder")}
@@ -102,7 +104,21 @@ def record_joint(
         if node.op in ("call_function", "get_attr"):
             copy_into(joint, node, copies).meta["backward"] = True
     joint.output(fx.map_arg((*results, *backward.graph.output_node().args[0]), copies.__getitem__))  # type: ignore[misc]
-    return Joint(joint, constants, len(inputs), len(results), written), [value.requires_grad for value in values]
+    return Joint(joint, constants, len(inputs), len(results), written), has_tangent
+
+
+def _replayed(
+    graph: Graph, inputs: Sequence[torch.Tensor], results: Sequence[fx.Node], sketch: ForwardSketch | None
+) -> tuple[_Replay, Graph, list[bool]]:
+    replay = _Replay()
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    with _same_random_state(inputs), torch.autograd.graph.saved_tensors_hooks(replay.pack, replay.unpack):
+        try:
+            values = evaluate(graph, leaves, results, replay.seen, sketch)
+        except (RuntimeError, IndexError) as error:
+            raise CheckFailed(None) from error  # for these inputs, eager raises too
+        backward = replay.record_backward([value for value in values if value.requires_grad], leaves)
+    return replay, backward, [value.requires_grad for value in values]
 
 
 @contextlib.contextmanager
@@ -112,16 +128,6 @@ def _same_random_state(inputs: Sequence[torch.Tensor]) -> Iterator[None]:
         yield
 
 
-class _LayoutRecorder(Recorder):
-    """The backward pass is run only to learn its operators and their layouts, so products needn't be computed."""
-
-    def execute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op in (aten.mm.default, aten.bmm.default):
-            left, right = args
-            return super().execute(aten.new_empty.default, (left, [*left.shape[:-1], right.shape[-1]]), {})
-        return super().execute(op, args, kwargs)
-
-
 class _Replay:
     """Stands between autograd and what it saves, to learn which node each saved tensor is."""
 
@@ -129,7 +135,7 @@ class _Replay:
         self.saved: dict[fx.Node, Value] = {}  # the backward graph's inputs that follow the tangents
         self._nodes: dict[int, tuple[fx.Node, Any]] = {}  # by address, which a weak reference reserves
         self._objection: str | None = None
-        self._recorder = _LayoutRecorder(self._origin, self._object)
+        self._recorder = BackwardSketch(self._origin, self._object)
 
     def seen(self, node: fx.Node, value: Any) -> Any:
         if node.meta.get("needs_no_history") and value.requires_grad:
@@ -151,7 +157,7 @@ class _Replay:
             raise Unsupported("autograd saves a tensor that no recorded operator made")
         node = self._nodes[address][0]
         with self._recorder.paused():
-            tensor = _zeros(node.meta["spec"]) if tensor is None else tensor.detach()
+            tensor = zeros(node.meta["spec"]) if tensor is None else tensor.detach()
         if node in self.saved:
             self._recorder.add_twin(tensor, self.saved[node])
         else:
@@ -189,10 +195,3 @@ class _Replay:
         """A backward operator belongs to the line of the operator that it differentiates."""
         node = torch._C._current_autograd_node()
         return None if node is None else node.metadata.get("origin")
-
-
-def _zeros(spec: TensorSpec) -> torch.Tensor:
-    layout: Any = spec.shape, spec.strides
-    tensor = torch.empty_strided(*layout, dtype=spec.dtype, device=spec.device)
-    tensor.untyped_storage().fill_(0)
-    return tensor

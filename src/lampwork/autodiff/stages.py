@@ -15,6 +15,7 @@ from torch import fx
 from lampwork.autodiff.nodes import ancestors, bytes_of, copy_into, is_number, is_view, placeholder, root_of
 from lampwork.autodiff.segments import Lifetimes
 from lampwork.capture.trace import Graph
+from lampwork.collector import collecting_rarely
 from lampwork.errors import CheckFailed
 
 Program = Callable[..., Sequence[Any]]
@@ -44,7 +45,8 @@ class StagedProgram:
         for index, (group, read) in enumerate(zip(groups, reads)):
             made = [node for node in group if node in results or node in last_reader]
             frees = [places[node] for node in read if last_reader[node] == index and node not in results]
-            program = compile_stage(Graph(_extract(read, group, made), whole.constants))
+            with collecting_rarely():
+                program = compile_stage(Graph(_extract(read, group, made), whole.constants))
             self._stages.append(_Stage(program, [places[node] for node in read], frees))
             places.update(zip(made, itertools.count(len(places))))
         self._results = [places[node] if isinstance(node, fx.Node) else None for node in output.args[0]]
