@@ -34,7 +34,7 @@ class CudaGraphs:
                 try:
                     yield
                 finally:
-                    self._graphs[-1].capture_end()
+                    self._end()
         finally:
             if collects:
                 gc.enable()
@@ -46,8 +46,22 @@ class CudaGraphs:
 
     def _begin(self) -> None:
         self._graphs.append(torch.cuda.CUDAGraph())
-        # Other threads, such as a data loader's, may go on using CUDA.
-        self._graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        # The generator keeps tensors that are made here, and later updates them in any mode.
+        with torch.inference_mode(False):
+            # Other threads, such as a data loader's, may go on using CUDA.
+            self._graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        try:
+            self._graphs[-1].capture_end()
+        except Exception:
+            # The random generator now refuses to draw outside a recording, until one ends well.
+            with contextlib.suppress(Exception):
+                self._pool = torch.cuda.graph_pool_handle()
+                self._begin()
+                torch.zeros(1, device=self._device)
+                self._graphs[-1].capture_end()
+            raise
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import torch
 
 import lampwork
 from gpu.harness import TRITON, agrees, blocks, calls
+from lampwork.gpu.cuda_graphs import CudaGraphs
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,13 @@ def test_the_caller_can_record_a_cuda_graph(randn, device):
     rows += 2
     graph.replay()
     torch.testing.assert_close(result, function(table, rows))
+
+
+def test_random_numbers_can_be_drawn_after_a_recording_that_failed(randn):
+    x = randn(4)
+    with pytest.raises(RuntimeError), CudaGraphs(x.device).recording():
+        x.sum().item()
+    assert randn(4).isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
