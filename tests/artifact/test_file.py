@@ -233,7 +233,8 @@ def test_build_and_info(tmp_path, capsys):
     path = str(tmp_path / "model.lamp")
     assert main(["build", f"{tmp_path}/model.py:build", "-o", path, "--dynamic", "input:0=2..50"]) == 0
     built = capsys.readouterr().out
-    assert "(input=float32[s0, 4]) where 2 <= s0 <= 50" in built and lampwork.load(path)(torch.randn(50, 4)).shape == (
+    assert "(input=float32[s0, 4]) where 2 <= s0 <= 50" in built
+    assert lampwork.load(path)(torch.randn(50, 4)).shape == (
         50,
         2,
     )

@@ -143,6 +143,8 @@ def solve(version: Version, shapes: Mapping[int, tuple[int, ...]], given: expres
 def describe(version: Version) -> str:
     """Such as `(x=float32[s0, 8], scale=2.0) where 2 <= s0 <= 64`."""
 
+    pinned = {name: b["least"] for name, b in version.symbols.items() if b["least"] == b["most"] is not None}
+
     def pattern(kind: str, content: Json) -> str:
         if kind in ("tensor", "same"):
             layout = version.values[content]
@@ -152,12 +154,7 @@ def describe(version: Version) -> str:
         if kind in ("constant", "int", "float"):
             if kind == "constant":
                 return repr(constants.decode(content))
-            bounds = version.symbols.get(content, {"least": None})
-            return (
-                f"{kind} {content}"
-                if bounds["least"] is None or bounds["least"] != bounds["most"]
-                else str(bounds["least"])
-            )
+            return str(pinned[content]) if content in pinned else f"{kind} {content}"
         return _shown_container(kind, [(key, pattern(*item)) for key, item in content["items"]])
 
     limits = [
