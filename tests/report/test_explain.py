@@ -1,5 +1,8 @@
 import copy
+import dataclasses
 import gc
+import json
+import pickle
 import random
 import re
 import weakref
@@ -89,6 +92,14 @@ def test_versions_say_why_they_exist_and_are_left_alone():
     untimed = lampwork.explain(fast)
     assert "not timed" in section(untimed, "Time") and len(untimed.graphs) == 2 and not untimed.kernels
     assert "dynamic=True" in section(untimed, "Try next")
+
+
+def test_a_versions_record_is_still_plain_data():
+    fast = lampwork.compile(pythagoras)
+    fast(torch.ones(2))
+    [record] = lampwork.versions(fast)
+    assert json.loads(json.dumps(dataclasses.asdict(record)))["kernels"] == 1
+    assert repr(pickle.loads(pickle.dumps(record))) == repr(record)
 
 
 def test_symbolic_kernels_are_measured_at_the_sizes_of_the_call():
@@ -186,6 +197,21 @@ def test_a_whole_training_step_is_undone():
     assert lampwork.explain(step, x).kernels
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.weight.grad is None and model.bias.grad.eq(1).all() and not optimizer.state
+
+
+table, has_table = {}, False
+
+
+def with_lazy_table(x):
+    global has_table
+    if not has_table:
+        table["scale"], has_table = 2, True
+    return x * table["scale"]
+
+
+def test_globals_that_the_function_names_stay_in_step():
+    assert lampwork.explain(with_lazy_table, torch.ones(2)).kernels
+    assert (table, has_table) == ({}, False)
 
 
 def test_a_graph_that_awaits_its_backward_pass_survives():

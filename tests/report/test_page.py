@@ -81,7 +81,7 @@ def test_lines_nodes_and_kernels_find_each_other(show):
 
     page.click("#kernels tr:has-text('fwd')")
     assert lit_lines(page) == [line_of(pythagoras, text) for text in ("torch.sin", "torch.cos", "return")]
-    assert labels(page, "#graph .node.lit") == ["add", "cos", "pow 2", "pow 2", "sin"]
+    assert labels(page, "#graph .operator.lit") == ["add", "cos", "pow 2", "pow 2", "sin"]
     assert "GB/s" in page.inner_text("#kernels .current") and "GFLOP/s and" in page.inner_text("#limits")
     for language, expected in {"Loop IR": "sin(", "LLVM IR": "define void", "Assembly": "ret"}.items():
         page.click(f"#languages >> text={language}")

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _MOST_OBJECTS = 200_000  # past this many, what a model refers to is data, not its state
-_NOT_STATE = frozenset({"lampwork", "torch", "numpy", *sys.stdlib_module_names})
+_NOT_STATE = frozenset({"lampwork", "torch", "numpy", *sys.stdlib_module_names}) - {"__main__"}
 
 
 class Snapshot:
@@ -33,7 +33,7 @@ class Snapshot:
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.modules: list[torch.nn.Module] = []
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        seen: dict[int, object] = {}
+        seen: dict[int, object] = {id(sys.modules): None}
         pending = collections.deque([*roots, torch.default_generator, *gpus])
         while pending and len(seen) < _MOST_OBJECTS:
             if id(thing := pending.popleft()) not in seen:
@@ -54,7 +54,9 @@ class Snapshot:
     @contextlib.contextmanager
     def finding_writes(self) -> Iterator[None]:
         """Copies each older tensor that is written inside, so that no other needs copying. Nothing compiles there."""
-        with _Writes(self._keep):
+        # Dynamo would give up for good on a function that it met under a dispatch mode.
+        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+        with eager, _Writes(self._keep):
             yield
 
     def _keep(self, tensor: torch.Tensor) -> None:
@@ -66,7 +68,8 @@ class Snapshot:
         if isinstance(thing, torch.Tensor):
             if thing.is_leaf or thing.retains_grad:
                 self._gradients.append((thing, thing.grad))
-            self._undo.append(functools.partial(_point_back, thing, thing.detach()))
+            if _storage(thing) is not None:
+                self._undo.append(functools.partial(_point_back, thing, thing.detach()))
             return ()
         if isinstance(thing, torch.Generator):
             self._undo.append(functools.partial(thing.set_state, thing.get_state()))
@@ -87,11 +90,14 @@ class Snapshot:
             return thing.func, thing.args, thing.keywords
         if isinstance(thing, torch.nn.Module):
             self.modules.append(thing)
-        is_ours = isinstance(thing, torch.nn.Module | torch.optim.Optimizer | types.SimpleNamespace)
-        if isinstance(thing, types.FunctionType) and _is_users(thing):
-            named = [thing.__globals__.get(name) for name in thing.__code__.co_names]
-            return *(thing.__closure__ or ()), *named, thing.__dict__
-        if is_ours or (_is_users(type(thing)) and not isinstance(thing, type | types.ModuleType)):
+        if isinstance(thing, types.FunctionType):
+            if not _is_users(thing.__globals__.get("__name__")):
+                return (thing.__dict__.get("__wrapped__"),)
+            named = {name: thing.__globals__[name] for name in thing.__code__.co_names if name in thing.__globals__}
+            self._undo.append(functools.partial(thing.__globals__.update, named))
+            return *(thing.__closure__ or ()), *named.values(), thing.__dict__
+        holds_state = isinstance(thing, torch.nn.Module | torch.optim.Optimizer | types.SimpleNamespace)
+        if holds_state or (_is_users(type(thing).__module__) and not isinstance(thing, type | types.ModuleType)):
             with contextlib.suppress(TypeError):  # if it has only slots
                 return (vars(thing),)
         return ()
@@ -100,8 +106,8 @@ class Snapshot:
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 
 
-def _is_users(definition: Any) -> bool:
-    return str(definition.__module__).partition(".")[0] not in _NOT_STATE
+def _is_users(module: object) -> bool:
+    return str(module).partition(".")[0] not in _NOT_STATE
 
 
 def _items(container: Any, base: Any) -> list[Any]:
@@ -125,7 +131,7 @@ def _refill(container: Any, base: Any, held: list[Any]) -> None:
 
 def _point_back(tensor: torch.Tensor, alias: torch.Tensor) -> None:
     """Undoes `tensor.data = other`, and operators such as `unsqueeze_` that change only the layout."""
-    if _storage(tensor) is not None and (_storage(tensor), tensor.shape) != (_storage(alias), alias.shape):
+    if (_storage(tensor), tensor.shape) != (_storage(alias), alias.shape):
         tensor.data = alias
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
@@ -38,8 +38,21 @@ class Provenance:
     recompiled: str = ""  # the guard that failed, if this piece had a version already
 
 
+class _Makings:
+    """What a version was made from. These aren't fields, so a record prints, pickles and converts as plain data."""
+
+    __slots__ = ("backward_graph", "built", "forward_graph", "provenance", "trace_folder")
+
+    def __init__(self) -> None:
+        self.built: list[Built] = []  # in the order in which they were compiled
+        self.provenance: Provenance | None = None
+        self.forward_graph: Any = None  # in normal form, as is the next
+        self.backward_graph: Any = None  # set before the forward graph is compiled
+        self.trace_folder: Path | None = None
+
+
 @dataclass(slots=True, eq=False)
-class Version:
+class Version(_Makings):
     reason: str  # why it was compiled
     capture: Literal["native", "dynamo"]
     dynamic: bool = False
@@ -49,11 +62,18 @@ class Version:
     torch_ops: tuple[str, ...] = ()  # the computing operators left to PyTorch
     saved_bytes: int = 0  # kept for the backward pass
     shapes: str = ""  # of the first few tensor arguments, where our own capture made it
-    built: list[Built] = field(default_factory=list, repr=False)  # in the order in which they were compiled
-    provenance: Provenance | None = field(default=None, repr=False)
-    forward_graph: Any = field(default=None, repr=False)  # in normal form, as is the next
-    backward_graph: Any = field(default=None, repr=False)  # set before the forward graph is compiled
-    trace_folder: Path | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        _Makings.__init__(self)
+
+    def __copy__(self) -> Version:
+        twin = replace(self)
+        for name in _Makings.__slots__:
+            setattr(twin, name, getattr(self, name))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Version, astuple(self)
 
 
 class Versions(list[Version]):
