@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import sys
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ _FEATURE_BITS = {
     (7, _ECX): {"avx512vnni": 11},
     (_EXTENDED + 1, _ECX): {"sahf": 0, "lzcnt": 5},
 }
+_CACHES = "/sys/devices/system/cpu/cpu0/cache"
 _REGISTERS_NEEDED = {"avx": 0x06, "avx512": 0xE6}
 
 
@@ -67,3 +69,21 @@ def _ask_processor() -> set[str]:
     preserved = ctypes.CFUNCTYPE(ctypes.c_uint32)(memory.address + len(_CPUID))() if "xsave" in features else 0
     lost = tuple(prefix for prefix, needed in _REGISTERS_NEEDED.items() if preserved & needed != needed)
     return {name for name in features if not name.startswith(lost)}
+
+
+def data_cache_sizes() -> dict[int, int]:
+    """In bytes, by level, where the system tells."""
+
+    def read(cache: str, name: str) -> str:
+        with open(os.path.join(_CACHES, cache, name)) as file:
+            return file.read().strip()
+
+    sizes = {}
+    try:
+        for cache in (name for name in os.listdir(_CACHES) if name.startswith("index")):
+            size = read(cache, "size")
+            if read(cache, "type") != "Instruction" and size.endswith("K") and int(size[:-1]) >= 16:
+                sizes[int(read(cache, "level"))] = int(size[:-1]) << 10
+    except (OSError, ValueError):
+        return {}
+    return sizes

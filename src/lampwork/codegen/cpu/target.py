@@ -5,9 +5,8 @@ from __future__ import annotations
 import platform
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
-from lampwork.codegen.cpu.host import x86_features
+from lampwork.codegen.cpu.host import data_cache_sizes, x86_features
 from lampwork.errors import LampworkError
 from lampwork.schedule.machine import Machine
 
@@ -65,7 +64,7 @@ def host_target(name: str | None = None) -> Target:
     target = target_named(name or runnable[-1])
     if target.name not in runnable:
         raise LampworkError(f"This processor cannot run the target {name!r}. It can run {', '.join(runnable)}.")
-    sizes = _data_cache_sizes()
+    sizes = data_cache_sizes()
     return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=sizes.get(2, target.l2_bytes))
 
 
@@ -79,15 +78,3 @@ def runnable_targets() -> tuple[str, ...]:
         for target in _TARGETS.values()
         if target.architecture == architecture and present.issuperset(target.features)
     )
-
-
-def _data_cache_sizes() -> dict[int, int]:
-    sizes = {}
-    try:
-        for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-            size = (folder / "size").read_text().strip()
-            if (folder / "type").read_text().strip() != "Instruction" and size.endswith("K") and int(size[:-1]) >= 16:
-                sizes[int((folder / "level").read_text())] = int(size[:-1]) << 10
-    except (OSError, ValueError):
-        return {}
-    return sizes
