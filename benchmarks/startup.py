@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from suite import MODELS
 
@@ -14,10 +15,12 @@ from lampwork.bench.engines import SAVED
 from lampwork.bench.loaders import LOADERS
 from lampwork.bench.process import WorkerProcess
 from lampwork.bench.startup import median_start, store_inputs, time_start
-from lampwork.bench.table import SAVED_HEADINGS, saved_cells
+from lampwork.bench.table import SAVED_HEADINGS, format_seconds, saved_cells
 from lampwork.bench.worker import Worker
 from lampwork.cli import positive_integer
 from lampwork.runtime.threads import usable_cores
+
+OFFLINE = {"HF_HUB_OFFLINE": "1"}  # the build has downloaded the model
 
 
 def build(model: str, engine: str, folder: Path) -> float | None:
@@ -32,6 +35,15 @@ def build(model: str, engine: str, folder: Path) -> float | None:
     return seconds
 
 
+def steady_seconds(model: str, folder: Path, rounds: int) -> tuple[float, float]:
+    """Of `lampwork.compile`, and of the saved file in a process without torch, taking turns."""
+    with closing(WorkerProcess(folder, OFFLINE)) as compiled, closing(WorkerProcess(folder, OFFLINE)) as loaded:
+        compiled.call(Worker.start_in_torch, "lampwork", MODELS[model])
+        loaded.call(Worker.start_exported, SAVED, folder, compiled.call(Worker.examples), usable_cores())
+        turns = [[process.call(Worker.take_turn)[0] for process in (compiled, loaded)] for _ in range(rounds)]
+    return median(first for first, _ in turns), median(second for _, second in turns)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the files are kept; those found there are not built again")
@@ -39,7 +51,16 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=LOADERS, default=[SAVED, "onnxruntime", "aotinductor"])
     parser.add_argument("--rounds", type=positive_integer, default=5)
     parser.add_argument("--build-only", action="store_true")
+    parser.add_argument("--steady", action="store_true", help="instead, compare steady speed with lampwork.compile")
     options = parser.parse_args()
+
+    if options.steady:
+        print("| model | lampwork.compile | saved | ratio |\n|---|---:|---:|---:|")
+        for model in options.models:
+            build(model, SAVED, folder := options.folder.absolute() / model / SAVED)
+            compiled, saved = steady_seconds(model, folder, options.rounds)
+            print(f"| {model} | {format_seconds(compiled)} | {format_seconds(saved)} | {saved / compiled:.2f} |")
+        return
 
     print(f"| model | {' | '.join(SAVED_HEADINGS)} |\n|---|---|{'---:|' * (len(SAVED_HEADINGS) - 1)}")
     for model in options.models:
@@ -49,7 +70,7 @@ def main() -> None:
             continue
         starts = {engine: [] for engine in folders}
         for engine in [*folders] * options.rounds:
-            starts[engine].append(time_start(engine, folders[engine], usable_cores(), {"HF_HUB_OFFLINE": "1"}))
+            starts[engine].append(time_start(engine, folders[engine], usable_cores(), OFFLINE))
         for engine in folders:
             cells = saved_cells(replace(median_start(starts[engine]), build_seconds=seconds[engine]))
             print(f"| {model} | {engine} | {' | '.join(cells)} |", flush=True)

@@ -400,3 +400,22 @@ def test_threads_share_a_loaded_model(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(loaded, as_arrays(inputs)))
     torch.testing.assert_close(results, as_arrays([model(x) for x in inputs]))
+
+
+def test_ranges_are_precompiled_for_training_too(tmp_path):
+    model = nn.Linear(8, 4)
+    compiled = lampwork.precompile(model, (torch.randn(3, 8),), dynamic={"input": {0: (2, 64)}}, on_miss="error")
+    x = torch.randn(29, 8)
+    gradients = [torch.autograd.grad(run(x).square().sum(), model.weight) for run in (compiled, model)]
+    torch.testing.assert_close(*gradients)
+    lampwork.save(compiled, tmp_path / "model.lamp")
+    assert_agrees(lampwork.load(tmp_path / "model.lamp"), model, x)
+
+
+def test_a_language_model_gives_its_cache_as_records(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(20, (1, 5))
+    result, expected = lampwork.load(saved(tmp_path, model, (ids,)))(ids.flip(1)), model(ids.flip(1))
+    torch.testing.assert_close(result.logits, expected.logits)
+    torch.testing.assert_close(result.past_key_values.layers[0]["keys"], expected.past_key_values.layers[0].keys)

@@ -56,6 +56,14 @@ def test_lampwork_is_measured_cold_and_cached(bench):
     assert ours["cached"]["compilation"]["calls"] > ours["cold"]["compilation"]["calls"]
 
 
+def test_a_saved_model_is_timed_from_the_start_of_its_process(bench):
+    status, output, _ = bench(MODEL, "--engines", "lampwork-saved", "--json")
+    ours = rows(output)["lampwork-saved"]
+    assert (status, ours["failure"]) == (0, None) and ours["error"] < 1e-5
+    saved = ours["saved"]
+    assert 0 < saved["load_seconds"] < saved["start_seconds"] and saved["build_seconds"] > 0 and saved["file_bytes"] > 0
+
+
 @pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
 def test_an_exported_model_agrees_with_eager_and_runs_without_torch(bench, peer):
     if lacking := engines.ENGINES[peer].lacks():

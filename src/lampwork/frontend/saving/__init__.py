@@ -55,7 +55,8 @@ def save(
     interfaces = [
         Interface(draft, snapshot, _program_of(snapshot.native, settings), parameters) for snapshot in snapshots
     ]
-    draft.versions += {repr(interface.version): interface.version for interface in interfaces}.values()
+    interfaces = list({interface.accepted(): interface for interface in interfaces}.values())
+    draft.versions += [interface.version for interface in interfaces]
     draft.uncovered += uncovered_branches(interfaces)
     container.write(path, *draft.contents(names, weights=weights))
 
@@ -111,8 +112,10 @@ def _current_versions(dispatcher: Dispatcher) -> list[Snapshot]:
             again = precompile_again(dispatcher)
         again.examples = []
         return _in_order([*_current_versions(again), *[s for s in current if not s.native.is_precompiled]])
-    if obstacles:
+    if obstacles and (not current or any(snapshot.native.is_precompiled for snapshot in current)):
         raise ArtifactError(f"The model can't be saved: {obstacles[0]}. A file holds only tensor operations.")
+    if obstacles:
+        warnings.warn(f"The file won't serve the calls in which {obstacles[0]}.", LampworkWarning, stacklevel=3)
     if not snapshots:
         raise ArtifactError("There is no version to save yet. Call the model first, or use lampwork.precompile.")
     if not current:

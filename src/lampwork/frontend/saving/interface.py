@@ -61,6 +61,12 @@ class Interface:
             checks=snapshot.native.checks,
         )
 
+    def accepted(self) -> str:
+        """The same for versions that differ only in a mode, such as grad mode, which a file doesn't look at."""
+        version = self.version
+        layouts = [version.values[value] for value in self.shapes]
+        return repr((version.arguments, layouts, version.symbols, version.conditions, version.distinct, version.checks))
+
     # Arguments
 
     def _arguments(self, parameters: Parameters) -> list[tuple[int | str, Json]]:
