@@ -41,7 +41,7 @@ def _with_budget(budget: Budget | None) -> contextlib.AbstractContextManager[Any
         return contextlib.nullcontext()
     from torch._functorch import config
 
-    return config.patch(activation_memory_budget=budget.share or 0.0)  # type: ignore[no-any-return]
+    return config.patch(activation_memory_budget=budget.share or 0.0)
 
 
 def compile_recording(request: Request, recording: Recording, inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
@@ -58,10 +58,9 @@ def call_graph_compiler(setting: str, compiler: Callable[..., Any], graph: Any) 
     from lampwork.report.modules import to_module
 
     module = graph if isinstance(graph, torch.fx.GraphModule) else to_module(graph)
-    labels, written = [], []
-    if module.graph.find_nodes(op="call_function", target=check):
-        labels, written = _return_conditions(module.graph)
-        module.recompile()
+    has_checks = bool(module.graph.find_nodes(op="call_function", target=check))
+    labels, written = _return_conditions(module.graph) if has_checks else ([], [])
+    module.recompile()
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -94,7 +93,7 @@ def _checking(compiled: Callable[..., Any], labels: list[int], written: list[int
             check(condition, label)
         for position, contents in zip(written, outputs[count:]):
             inputs[position].copy_(contents)
-        return outputs[:count]  # type: ignore[no-any-return]
+        return outputs[:count]
 
     return run
 

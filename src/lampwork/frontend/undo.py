@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _MOST_OBJECTS = 200_000  # past this many, what a model refers to is data, not its state
-_NOT_STATE = frozenset({"lampwork", "torch", "numpy", *sys.stdlib_module_names}) - {"__main__"}
+_NOT_STATE = frozenset({"lampwork", "torch", "numpy", *sys.stdlib_module_names})
 
 
 class Snapshot:

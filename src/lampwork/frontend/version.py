@@ -41,8 +41,6 @@ class Provenance:
 class _Makings:
     """What a version was made from. These aren't fields, so a record prints, pickles and converts as plain data."""
 
-    __slots__ = ("backward_graph", "built", "forward_graph", "provenance", "trace_folder")
-
     def __init__(self) -> None:
         self.built: list[Built] = []  # in the order in which they were compiled
         self.provenance: Provenance | None = None
@@ -51,7 +49,7 @@ class _Makings:
         self.trace_folder: Path | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Version(_Makings):
     reason: str  # why it was compiled
     capture: Literal["native", "dynamo"]
@@ -68,8 +66,7 @@ class Version(_Makings):
 
     def __copy__(self) -> Version:
         twin = replace(self)
-        for name in _Makings.__slots__:
-            setattr(twin, name, getattr(self, name))
+        vars(twin).update(vars(self))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -193,5 +193,5 @@ def _spelled(path: str) -> str:
 
 def _label(node: fx.Node) -> str:
     """The operator, with its first few numbers."""
-    numbers = [f"{value:g}" for value in node.args if type(value) in (int, float) and abs(value) < 1e18]
+    numbers = [format(value, "g" if type(value) is float else "") for value in node.args if type(value) in (int, float)]
     return clipped(" ".join([operator_name(node), *numbers[:2]]), 48)

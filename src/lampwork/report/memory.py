@@ -50,8 +50,8 @@ def memory_of(passes: Sequence[Pass], saved: Container[int]) -> list[Alive]:
             lives += [*made.values(), *_intermediates(part, start)]
             # A program holds its inputs until it ends.
             held = {node: carried[node.name] for node in graph.find_nodes(op="placeholder") if node.name in carried}
-            for life in held.values():
-                life.last = max(life.last, end - 1)
+            for kept in held.values():
+                kept.last = max(kept.last, end - 1)
             made |= held
             for position, node in enumerate(outputs_of(graph)):
                 if isinstance(node, fx.Node) and (life := made.get(root_of(node))) is not None:

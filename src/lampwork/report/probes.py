@@ -69,7 +69,7 @@ class _Probed(NativeProgram):
     def __init__(self, native: NativeProgram, probe: Function, around: Callable[..., None]) -> None:
         plan = native.plan
         argument = tensor_argument(len(plan.inputs) + len(plan.outputs))
-        steps = []
+        steps: list[Step] = []
         for step in plan.steps:
             # The step's barrier, with what its flags tell that, comes before the probe instead.
             steps += (
