@@ -1,8 +1,9 @@
 """Captures small, randomly initialised transformers architectures, and compares each with eager.
 
-usage: python benchmarks/capture_sweep.py [--backend eager] [MODEL_TYPE...]
+usage: python benchmarks/capture_sweep.py [--backend eager] [--dynamic] [MODEL_TYPE...]
 
-Each is called with one batch to capture, and with another that the captured program must serve.
+Each is called with one batch to capture, and with another that the captured program must serve. With
+`--dynamic` the batches differ in size and length, and the calls are under `inference_mode`.
 """
 
 import argparse
@@ -99,14 +100,25 @@ def build(model_type):
     return transformers.AutoModel.from_config(config).eval(), inputs
 
 
+def resized(batch, step):
+    """Larger by some rows, and by some tokens or samples."""
+
+    def grown(tensor):
+        tensor = torch.cat([tensor, *[tensor[:1]] * step])
+        return torch.cat([tensor[:, : 2 * step], tensor], 1) if tensor.dim() == 2 else tensor
+
+    return {name: grown(tensor) for name, tensor in batch.items()}
+
+
 @torch.no_grad()
-def judge(model_type, backend=None):
+def judge(model_type, backend=None, dynamic=False):
     """Raises if the results differ from eager's. Gives the record of the version that served the last call."""
     model, inputs = build(model_type)
-    fast = lampwork.compile(model, backend=backend)
-    for _ in range(3):
-        batch = inputs()
-        got, expected = fast(**batch), model(**batch)
+    fast = lampwork.compile(model, backend=backend, dynamic=dynamic or None)
+    for step in range(3):
+        batch = resized(inputs(), step * dynamic)
+        with torch.inference_mode(dynamic), torch.no_grad():
+            got, expected = fast(**batch), model(**batch)
         assert type(got) is type(expected)
         assert got.keys() == expected.keys()
         for pair in zip(tree_leaves(got), tree_leaves(expected), strict=True):
@@ -118,13 +130,14 @@ def judge(model_type, backend=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", help="a torch.compile back end to use in place of Lampwork's compiler")
+    parser.add_argument("--dynamic", action="store_true", help="one symbolic version must serve the batches")
     parser.add_argument("model_types", nargs="*", default=list(ARCHITECTURES))
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     native = wrong = 0
     for model_type in options.model_types:
         try:
-            version = judge(model_type, options.backend)
+            version = judge(model_type, options.backend, options.dynamic)
         except Exception as error:
             wrong += 1
             print(f"{model_type:30} FAILED  {type(error).__name__}: {' '.join(str(error).split())[:200]}", flush=True)

@@ -6,12 +6,13 @@ import math
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 import lampwork
 
 SIZES = [(5, 7), (3, 12), (2, 2), (9, 33), (4, 4), (16, 3), (5, 7), (1, 6), (6, 1), (0, 3)]
-WEIGHT, FILTER = torch.randn(6, 4), torch.randn(3, 4, 3)
+WEIGHT, FILTER, TABLE = torch.randn(6, 4), torch.randn(3, 4, 3), nn.Parameter(torch.randn(64, 4))
 
 
 def outcome(function, args):
@@ -54,6 +55,7 @@ ONE_VERSION = {
     "sizes as values": lambda x: (x * x.shape[1] + len(x), x / math.sqrt(x.shape[1]), x.numel(), x.shape[1] / 2),
     "sizes as results": lambda x: (x + 1, x.shape, x.stride(), [x.size(1) // 2, x.size(1) % 3, -x.size(0)]),
     "positions": lambda x: x + torch.arange(x.shape[1])[:, None] + torch.tensor([x.shape[0]]),
+    "a slice of a weight": lambda x: x + TABLE[None, : x.shape[1]].expand(len(x), -1, -1),
     "masks": lambda x: (x @ x.mT).masked_fill(torch.ones(x.size(1), x.size(1), dtype=torch.bool).triu(1), -1),
     "attention": causal,
     "joins": lambda x: (torch.cat([x, x[:, -1:], 2 * x], 1), torch.stack([x, x], 2), x.repeat(1, 2, 1)),
@@ -90,9 +92,12 @@ def batches():
     return [(torch.randn(*sizes, 4),) for sizes in SIZES]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", ONE_VERSION)
-def test_one_version_serves_every_size(name, assert_same):
-    [version] = follow(ONE_VERSION[name], batches(), assert_same)
+def test_one_version_serves_every_size(name, mode, assert_same):
+    calls = batches()[: None if mode is torch.no_grad else 6]
+    with mode():
+        [version] = follow(ONE_VERSION[name], calls, assert_same)
     assert version.dynamic and version.kernels and version.calls == 11
 
 

@@ -18,6 +18,11 @@ def test_an_architecture_is_captured_natively(model_type):
     assert version.capture == "native" and version.calls and version.kernels
 
 
+def test_one_symbolic_version_serves_a_model_under_inference_mode():
+    version = sweep["judge"]("bert", dynamic=True)
+    assert (version.capture, version.dynamic, version.calls, version.torch_ops) == ("native", True, 2, ())
+
+
 @torch.no_grad()
 def test_caches_are_rebuilt_and_updated():
     model, inputs = sweep["build"]("gpt2")

@@ -226,9 +226,11 @@ def wrap(numbers: Numbers, tensor: torch.Tensor, shape: Sequence[Index], strides
     sizes, steps = (
         [s if type(s) is int else torch.SymInt(IntNode(numbers, s)) for s in part] for part in (shape, strides)
     )
-    wrapper: Wrapper = torch.Tensor._make_wrapper_subclass(
-        Wrapper, sizes, strides=steps, storage_offset=0, dtype=tensor.dtype, device=tensor.device
-    )
+    # A view of a weight is no inference tensor even in that mode, and PyTorch insists that its stand-in isn't either.
+    with torch._C._InferenceMode(tensor.is_inference()):
+        wrapper: Wrapper = torch.Tensor._make_wrapper_subclass(
+            Wrapper, sizes, strides=steps, storage_offset=0, dtype=tensor.dtype, device=tensor.device
+        )
     wrapper.real_tensor = tensor
     return wrapper
 

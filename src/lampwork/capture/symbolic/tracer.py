@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lampwork import logs
 from lampwork.capture.interpreter.sources import Source
 from lampwork.capture.schemas import traits_of, with_defaults
 from lampwork.capture.symbolic import stand_ins
@@ -229,6 +230,7 @@ class Tracer:
         try:
             return self._by_rule(op, described, keywords, static)
         except (NoRule, ArithmeticError, AttributeError, IndexError, TypeError):  # the last for forms no rule expects
+            logs.recompiles.info("%s at %s needs fixed sizes", op, self.recorder.trace.where())
             self.pin((args, kwargs))
             return static
 
