@@ -104,6 +104,10 @@ class Dispatcher:
         """Why calls were handed to Dynamo."""
         return [reason for reason, _ in self._handed_over.values()]
 
+    def hand_over_gradients(self, reason: str) -> None:
+        """Calls in grad mode that no version serves go to Dynamo from now on, with dynamic sizes."""
+        self._handed_over[True] = reason, True
+
     def _promote(self, shelf: Shelf, symbolic: NativeVersion, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes a static version, if that takes no waiting and no other's place."""
         has_room = len(shelf.versions) < self.request.settings.recompile_limit
