@@ -7,6 +7,7 @@ Every engine runs in a process of its own, and the processes take turns.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import json
 import multiprocessing
 import os
@@ -19,8 +20,13 @@ from pathlib import Path
 from typing import Any
 
 ENGINES = ("eager", "lampwork", "lampwork-backend", "inductor")
-BUDGETS = (1.0, 0.8, 0.6, 0.4, 0.2, 0.1, 0.0)
+BUDGETS = (1.0, 0.75, 0.5, 0.25, 0.1, 0.0)
 MIB = 1 << 20
+# Left unset, the model sets it in its first call, and every compiler then compiles twice.
+CLASSIFYING = "single_label_classification"
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+# What every engine's process would import before its clock starts. The processes are forked from one that has.
+PRELOADED = [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "gpt2", "resnet")]
 
 
 def distilgpt2() -> tuple[Any, Callable[[], dict[str, Any]]]:
@@ -39,6 +45,7 @@ def resnet18() -> tuple[Any, Callable[[], dict[str, Any]]]:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     config = ResNetConfig(layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000)
+    config.problem_type = CLASSIFYING
     return ResNetForImageClassification(config), lambda: {
         "pixel_values": torch.randn(8, 3, 224, 224),
         "labels": torch.randint(1000, (8,)),
@@ -53,10 +60,11 @@ def narrow_bert() -> tuple[Any, Callable[[], dict[str, Any]]]:
     config = BertConfig(
         vocab_size=1000,
         hidden_size=128,
-        num_hidden_layers=12,
+        num_hidden_layers=8,
         num_attention_heads=4,
         intermediate_size=512,
         attention_probs_dropout_prob=0.0,
+        problem_type=CLASSIFYING,
     )
     return BertForSequenceClassification(config), lambda: {
         "input_ids": torch.randint(1000, (32, 128)),
@@ -89,10 +97,13 @@ def resident_bytes(field: str) -> int:
     return int(line.split()[1]) * 1024
 
 
-def serve(pipe: Connection, name: str, engine: str, budget: float) -> None:
+def serve(pipe: Connection, name: str, engine: str, budget: float, cache: Path, for_memory: bool) -> None:
     """Reports the first two steps, and then one more step for each request."""
     import torch
 
+    os.environ.update(LAMPWORK_CACHE_DIR=str(cache / engine), TORCHINDUCTOR_CACHE_DIR=str(cache / engine))
+    if for_memory:  # the C library would keep freed tensors resident
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
     torch.manual_seed(0)
     model, batch = MODELS[name]()
     model.train()
@@ -113,17 +124,23 @@ def serve(pipe: Connection, name: str, engine: str, budget: float) -> None:
             from lampwork import pipeline
 
             pipeline.release()
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = resident_bytes("VmRSS")
         step(0)
-        step(1)
+        step(1)  # which starts with the scratch memory that the first one left pooled
         return resident_bytes("VmHWM") - before
 
     started = time.perf_counter()
     runner = compiled_by(engine, model, budget)
     step(0)
     step(1)
-    pipe.send(time.perf_counter() - started)
+    two_steps = time.perf_counter() - started
+    if engine.startswith("lampwork"):
+        import lampwork
+
+        assert [version.calls > 0 < version.kernels for version in lampwork.versions(runner)] == [True]
+    pipe.send(two_steps)
     while (request := pipe.recv()) is not None:
         if request == "memory":
             pipe.send(step_memory())
@@ -134,20 +151,14 @@ def serve(pipe: Connection, name: str, engine: str, budget: float) -> None:
 
 
 class Worker:
-    def __init__(self, name: str, engine: str, budget: float, cache: Path, **environment: str) -> None:
+    def __init__(self, name: str, engine: str, budget: float, cache: Path, for_memory: bool = False) -> None:
         self.engine, self.budget = engine, budget
         self.steps: list[dict[str, float]] = []
-        environment |= {"LAMPWORK_CACHE_DIR": str(cache / engine), "TORCHINDUCTOR_CACHE_DIR": str(cache / engine)}
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, name, engine, budget))
-        outside = dict(os.environ)
-        os.environ.update(environment)
-        try:
-            self._process.start()
-        finally:
-            os.environ.clear()
-            os.environ.update(outside)
+        self._process = context.Process(target=serve, args=(theirs, name, engine, budget, cache, for_memory))
+        self._process.start()
         theirs.close()
         self.two_steps = self._pipe.recv()
 
@@ -185,15 +196,17 @@ def speed(options: argparse.Namespace, cache: Path) -> None:
             print(f"| {name} | {worker.engine} | {times} | {error:.0e} |", flush=True)
 
 
+def peak_bytes(name: str, engine: str, share: float, cache: Path) -> int:
+    worker = Worker(name, engine, share, cache, for_memory=True)
+    peak = worker.ask("memory")
+    worker.stop()
+    return peak
+
+
 def budget(options: argparse.Namespace, cache: Path) -> None:
     [name] = options.models or ["narrow-bert"]
     points = [("eager", 1.0)] + [(e, b) for e in options.engines if e != "eager" for b in options.budgets]
-    peaks = []
-    for engine, share in points:
-        # The C library would keep freed tensors resident. That is off here, and on when steps are timed.
-        worker = Worker(name, engine, share, cache, MALLOC_MMAP_THRESHOLD_="65536")
-        peaks.append(worker.ask("memory"))
-        worker.stop()
+    peaks = [peak_bytes(name, engine, share, cache) for engine, share in points]
     workers = [Worker(name, engine, share, cache) for engine, share in points]
     take_turns(workers, options.rounds)
     rows = [

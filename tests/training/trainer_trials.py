@@ -164,7 +164,7 @@ def with_optimus(folder, transforms):
             return models[-1]
 
     Recipe(OmegaConf.merge(OmegaConf.structured(TrainConfig), settings)).run()
-    [log] = folder.rglob("*train*.jsonl")
+    log = folder / "logs" / "metrics.jsonl"
     return models[0], torch.tensor([json.loads(line)["loss"] for line in log.read_text().splitlines()])
 
 

@@ -51,16 +51,15 @@ class ForwardSketch(TorchDispatchMode):
 
 
 class BackwardSketch(Recorder):
-    """No spec is known here beforehand. But a product's is plain, and equal layers need only run once."""
+    """No spec is known here beforehand. But the costliest operators' are plain, and equal layers need only run once."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._specs: dict[str, Any] = {}
 
     def execute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op in (aten.mm.default, aten.bmm.default):
-            left, right = args
-            return super().execute(aten.new_empty.default, (left, [*left.shape[:-1], right.shape[-1]]), {})
+        if (shape := _shape_if_contiguous(op, args)) is not None:
+            return super().execute(aten.new_empty.default, (args[0], shape), {})
         if op.is_view or op._schema.is_mutable or torch.Tag.dynamic_output_shape in op.tags:
             return super().execute(op, args, kwargs)
         key = repr((op, fx.node.map_aggregate((args, kwargs), _spec_of)))
@@ -72,6 +71,17 @@ class BackwardSketch(Recorder):
         if _is_of_floats(spec) and all(t.untyped_storage()._cdata not in operands for t in tensors_in(result)):
             self._specs[key] = spec
         return result
+
+
+def _shape_if_contiguous(op: Any, args: tuple[Any, ...]) -> list[int] | None:
+    """Of a result that is sure to be contiguous, and of the first operand's type."""
+    if op in (aten.mm.default, aten.bmm.default):
+        return [*args[0].shape[:-1], args[1].shape[-1]]
+    if op is aten.embedding_dense_backward.default:
+        return [args[2], args[0].shape[-1]]
+    if op is aten.add.Tensor and _is_of_floats(spec := _spec_of(args[0])) and spec == _spec_of(args[1]):
+        return list(spec.shape) if args[0].is_contiguous() and min(spec.shape, default=0) > 1 else None
+    return None
 
 
 def _spec_of(value: Any) -> Any:
