@@ -83,6 +83,7 @@ SEVERAL_VERSIONS = {
     "pooling": lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, (3, 1))),
     "plain integers in C++": lambda x: (torch.kron(x, x[:2]), torch.diff(x, dim=1), F.local_response_norm(x, 2)),
     "no rule": lambda x: (x.median(1).values, x.diagonal() + 1, x.unfold(1, 2, 1) + 1),
+    "a write before that": lambda x: x.quantile(0.5, dim=1, interpolation="midpoint"),
     "fractions": lambda x: x[:, : int(x.shape[1] * 0.7)] + round(x.shape[0] / 2) + math.ceil(x.shape[1] / 4),
     "writes": shift_in_place,
 }

@@ -169,12 +169,16 @@ class TensorDomain(Domain):
             lifted = tracer.lift((args, kwargs), stand_ins)
             if not stand_ins:
                 return _without_autocast_cache(function, args, kwargs)
-            effects, unread = recorder.effect_count, dict(recorder.unread)
+            roots = [value.root for value in map(recorder.find, tensors_in((args, kwargs))) if value is not None]
+            writes, unread, recorder.before_draws = [root.writes for root in roots], dict(recorder.unread), None
             try:
                 return tracer.lower(_without_autocast_cache(function, *lifted))
             except Exception as error:
-                if recorder.effect_count != effects:
+                if writes != [root.writes for root in roots]:  # so it can't be called again
                     raise
+                if recorder.before_draws is not None:
+                    self.vm.give_up(f"{name} draws random numbers and then needs fixed sizes")
+                    recorder.before_draws()
                 logs.recompiles.info("%s at %s needs fixed sizes: %.100r", name, self.where(), error)
             recorder.unread, recorder.blanks = unread, []
         return _without_autocast_cache(function, *tracer.pin((args, kwargs)))

@@ -48,7 +48,7 @@ class Recorder(TorchDispatchMode):
         self.unread: dict[Value, torch.Tensor] = {}  # see `TensorDomain.call`, which fills and inspects this
         self.blanks: list[Value] = []  # likewise: the tensors made uninitialised
         self.operator_count = 0
-        self.effect_count = 0  # of the operators that wrote or drew random numbers, and so can't be run again
+        self.before_draws: Callable[[], None] | None = None  # undoes the draws since `TensorDomain` last cleared it
         self.internal_error: Exception | None = None
         self.depth = 0  # of operators being handled, during which PyTorch has taken this mode off its stack
         self._is_installed = False
@@ -186,7 +186,8 @@ class Recorder(TorchDispatchMode):
         if len(self.trace.nodes) > _MOST_NODES:
             raise Unsupported(f"it runs more than {_MOST_NODES} operators")
         self.is_random |= traits.is_random
-        self.effect_count += traits.is_random or bool(traits.written) or op in _BATCH_NORMS
+        if traits.is_random and self.tracer.is_active and self.before_draws is None:
+            self.before_draws = _random_state_restorer()
         if op is aten.lift_fresh.default:
             if self.find(tensor := self.execute(op, args, kwargs)) is None:
                 self.lift(tensor)
@@ -397,6 +398,16 @@ def _spec(op: Any, result: Any) -> Any:
     # Attention on a GPU also gives its two lengths, which only its own derivative uses.
     plain = (type(None), int) if "attention" in op.__name__ else type(None)
     return tuple(None if isinstance(element, plain) else _spec(op, element) for element in result)
+
+
+def _random_state_restorer() -> Callable[[], None]:
+    on_cpu, on_gpus = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def restore() -> None:
+        torch.set_rng_state(on_cpu)
+        torch.cuda.set_rng_state_all(on_gpus)
+
+    return restore
 
 
 def _same_random_numbers_afterwards(device: torch.device, *, enabled: bool) -> Any:
