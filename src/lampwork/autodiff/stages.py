@@ -12,7 +12,10 @@ from typing import Any
 
 from torch import fx
 
+from lampwork.autodiff import costs
+from lampwork.autodiff.joint import in_backward
 from lampwork.autodiff.nodes import ancestors, bytes_of, copy_into, is_number, is_view, placeholder, root_of
+from lampwork.autodiff.randomness import draw_again
 from lampwork.autodiff.segments import Lifetimes
 from lampwork.capture.trace import Graph
 from lampwork.collector import collecting_rarely
@@ -84,8 +87,10 @@ def _groups(nodes: list[fx.Node], inputs: list[fx.Node]) -> list[list[fx.Node]]:
     rest = nodes[len(restoring) :]
     lifetimes = Lifetimes(rest)
     freed: dict[int, int] = collections.Counter()
-    for node in inputs + restoring:
-        if node in lifetimes.last_read and (node.meta.get("owned") or node.meta.get("restoring")):
+    # What is computed again counts as what was saved does, as within one program the compiler may compute it all first.
+    repeated = [node for node in rest if not (in_backward(node) or costs.fuses(node))]
+    for node in [node for node in inputs if node.meta.get("owned")] + restoring + repeated:
+        if node in lifetimes.last_read:
             freed[lifetimes.last_read[node]] += bytes_of(node)
     ends = [0, *lifetimes.divide(freed, _LEAST_FREED_BYTES), len(rest)]
     return [group for group in [restoring, *(rest[start:end] for start, end in itertools.pairwise(ends))] if group]
@@ -105,11 +110,26 @@ def _read_from_outside(group: list[fx.Node]) -> list[fx.Node]:
     return [operand for node in sorted(inside) for operand in node.all_input_nodes if operand not in inside]
 
 
+def _draws_first(nodes: list[fx.Node]) -> list[fx.Node]:
+    """A mask that is drawn again would cut the stage in two, and all that crossed would be held beside the arena.
+
+    The pass that restores the checkpoints is left to draw as it goes, or it would hold every mask at once.
+    """
+    inside = set(nodes)
+    early: set[fx.Node] = set()
+    for node in nodes:
+        if node.target is draw_again and not node.meta.get("restoring"):
+            sources = ancestors(node.all_input_nodes) & inside
+            if all(_is_remade(source) or is_number(source) for source in sources):
+                early |= {node, *sources}
+    return sorted(nodes, key=lambda node: node not in early)
+
+
 def _extract(read: list[fx.Node], group: list[fx.Node], made: list[fx.Node]) -> fx.Graph:
     assert all(root_of(node) is node for node in read)
     graph = fx.Graph()
     copies = {node: placeholder(graph, node) for node in read}
-    for node in sorted(_remade_for(group)):
+    for node in _draws_first(sorted(_remade_for(group))):
         copy_into(graph, node, copies)
     graph.output(tuple(copies[node] for node in made))
     return graph
