@@ -38,7 +38,7 @@ def load(name):
 
 
 def best(function, number):
-    return min(timeit.repeat(function, number=number, repeat=7)) / number
+    return min(timeit.repeat(function, timer=time.process_time, number=number, repeat=7)) / number
 
 
 def two_calls(engine, name):

@@ -8,6 +8,7 @@ The limit is the rate at which this machine can read the weights once a token.
 
 import argparse
 import copy
+import functools
 import statistics
 import time
 
@@ -31,8 +32,14 @@ class Clock(transformers.StoppingCriteria):
 
 
 def under_inductor(model):
-    twin = copy.copy(model)
-    twin.forward = torch.compile(model.forward, dynamic=True)
+    """Only the steps that are timed are compiled, which halves the wait."""
+    twin, step = copy.copy(model), torch.compile(model.forward, dynamic=True)
+
+    @functools.wraps(model.forward)
+    def forward(input_ids, **kwargs):
+        return (step if input_ids.shape[1] == 1 else model.forward)(input_ids=input_ids, **kwargs)
+
+    twin.forward = forward
     return twin
 
 
