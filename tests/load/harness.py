@@ -58,7 +58,7 @@ test.__wrapped__()
     def run():
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(path.parents[1]), *sys.path])}
         command = [sys.executable, "-X", "faulthandler", "-c", script]
-        child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=HANG_SECONDS)
+        child = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, timeout=HANG_SECONDS)
         assert child.returncode == 0, child.stderr
 
     return run

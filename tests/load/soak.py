@@ -1,4 +1,4 @@
-"""The load tests that take minutes or gigabytes. They run only when named: `pytest tests/load/soak.py`."""
+"""The load tests that take minutes or gigabytes. They run only when named: `pytest -s tests/load/soak.py`."""
 
 import functools
 import sys
@@ -37,7 +37,9 @@ def test_memory_does_not_grow_over_100_000_calls():
         return memory_bytes()
 
     before = call(2_000)
-    assert call(100_000) - before < 1 << 20  # ten bytes a call
+    growth = call(100_000) - before
+    print(f"Resident memory grew by {growth >> 10} KiB")
+    assert growth < 1 << 20  # ten bytes a call
     assert native_calls(compiled) > 100_000
     assert_close(compiled(inputs[0]), model(inputs[0]))
 
@@ -72,5 +74,6 @@ def test_memory_does_not_grow_over_1_000_models_compiled_and_dropped():
 
     before = cycle(range(101))
     resident, objects, code = (now - then for now, then in zip(cycle(range(101, 1101)), before))
+    print(f"Resident memory grew by {resident >> 10} KiB, Python's objects by {objects}, and code by {code} bytes")
     # Resident memory also moves with the heap's fragmentation, so the other two are the finer measures.
     assert resident < 10 << 20 and objects < 2000 and code == 0, (resident, objects, code)
