@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -37,11 +38,12 @@ class OnnxRuntime:
     how_to_install = "pip install onnx onnxruntime"
 
     def __init__(self, precision: str | None, options: Mapping[str, Any]) -> None:
+        # It reports usage over the network from the moment that it is imported, unless this is set.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
             import onnxruntime
         except ImportError as error:
             raise SettingsError(f"This engine needs ONNX Runtime ({error}): {self.how_to_install}") from None
-        onnxruntime.disable_telemetry_events()
         self.runtime, self.precision, self.options = onnxruntime, precision, options
         for name in options:
             if name not in self.option_names:
