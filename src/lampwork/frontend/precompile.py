@@ -130,7 +130,7 @@ class _Precompiler:
         if not self._ranges or not any(native.needs_gradients for native in dispatcher.shelf.versions):
             return contextlib.nullcontext()
         if self._module is None or self._module.training or dispatcher.request.settings.on_miss != "compile":
-            dispatcher._handed_over[True] = "a call that needs gradients was given ranges of sizes", True
+            dispatcher.hand_over_gradients("a call that needs gradients was given ranges of sizes")
             return contextlib.nullcontext()
         warnings.warn(
             "The model is in evaluation mode, so its ranges of sizes are compiled for calls under torch.no_grad(). "
