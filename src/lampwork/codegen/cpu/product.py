@@ -46,16 +46,18 @@ class _Product:
         self._width, self._tile_rows = frame.b.target.panel_width(self._dtype), frame.b.target.tile_rows
         self._columns = Loops((core.columns,), self._width)
         self._taps = Loops(core.depth[1:])
-        # The processor fetches ahead along rows that span pages, but only while the first panel reads them.
-        is_followed = blocking.panels == 1 and estimate(blocking.depth * self._taps.volume) * self._dtype.size >= _PAGE
-        self._prefetches_left = core.left.copy is None and not is_followed
         self._in_one_block = never_negative(blocking.depth - core.depth[0].extent)
 
     def emit(self) -> None:
         b, size, blocking = self._b, self._frame.size, self._blocking
         steps, taps, rows = size(self._core.depth[0].extent), size(self._taps.volume), size(self._core.left.rows.extent)
-        with self._tasks() as task, b.loop(b.greater(steps, 1), step=blocking.depth) as first_step:
-            end_step = b.lesser(first_step + blocking.depth, steps)
+        deepest = b.constant(blocking.depth)
+        if self._core.left.copy is None and not blocking.streams_right:
+            # Where a symbolic size turns out to be one panel, that can have the room of them all.
+            deepest = b.select(size(self._core.columns.extent) <= self._width, deepest * blocking.panels, deepest)
+        blocks = 1 if self._in_one_block else b.ceil_div(b.greater(steps, 1), deepest)
+        with self._tasks() as task, b.loop(blocks) as block:
+            first_step, end_step = block * deepest, b.lesser((block + 1) * deepest, steps)
             self._pack(task, (first_step, end_step))
             fetched = Cell(end_step)
             top, bottom = task.tiles[0] * self._tile_rows, b.lesser(task.tiles[1] * self._tile_rows, rows)
@@ -146,11 +148,16 @@ class _Product:
             ahead = None
             if self._blocking.streams_right:
                 self._prefetch_right(task, fetched, end_step)
-            elif self._prefetches_left:
+            elif self._core.left.copy is None:
                 # Each panel fetches its share of the next tile of rows, which keeps memory evenly busy.
                 next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)
                 share = b.ceil_div(left.depth * self._dtype.size, end - first)
-                ahead = next_tile + number * share, b.ceil_div(UNROLL * self._dtype.size, end - first)
+                # The processor follows rows that span pages by itself, if only one panel reads them.
+                is_followed = (end - first).equals(1) & (share >= _PAGE)
+                ahead = (
+                    b.select(is_followed, 4 * CACHE_LINE, next_tile + number * share),
+                    b.ceil_div(UNROLL * self._dtype.size, end - first),
+                )
             panel_sums = b.offset(sums, self._scalar, number * self._width)
             left.multiply(
                 self._panel(number),
