@@ -123,3 +123,8 @@ def test_channels_last_convolution(name):
 )
 def test_pooling(pool):
     agrees(pool, normal((2, 5, 19, 41)))
+
+
+def test_a_deep_product_of_symbolic_width():
+    makers = [normal((rows, 7000), (20, 7000)) for rows in (70, 5, 16, 17)]
+    agrees(lambda x, w: F.linear(x, w), *makers, dynamic={"x": {0: (2, 99)}})
