@@ -66,9 +66,10 @@ def test_no_operation_or_field_that_a_file_may_hold_is_gone():
     promised = json.loads((HERE / "operations.json").read_text())
     assert set(promised["scalar"]) <= SCALAR_OPS.keys()
     for name, fields in promised["tensor"].items():
-        present = dataclasses.fields(graphs.OPERATIONS[name])
-        assert set(fields) <= {field.name for field in present}
-        assert all(field.name in fields or field.default is not dataclasses.MISSING for field in present)
+        present = {field.name: field.default for field in dataclasses.fields(graphs.OPERATIONS[name])}
+        assert fields.keys() <= present.keys()
+        assert all(default is None or repr(present[field]) == default for field, default in fields.items())
+        assert all(field in fields or default is not dataclasses.MISSING for field, default in present.items())
     for operation in graphs.OPERATIONS.values():
         assert graphs.field_types(operation).keys() == {field.name for field in dataclasses.fields(operation)}
 

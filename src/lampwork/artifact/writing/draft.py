@@ -18,6 +18,7 @@ from lampwork.artifact.writing.weights import Weights
 from lampwork.codegen.cpu.target import TARGET_NAMES, host_target
 from lampwork.errors import ArtifactError, SettingsError
 from lampwork.ir.graph import Graph
+from lampwork.runtime.plan import Plan
 from lampwork.settings import unknown
 
 _GPU_TARGET = re.compile(r"sm_(\d{2,3})")
@@ -46,6 +47,7 @@ class Draft:
         self.versions: list[Version] = []
         self.torch_ops: dict[str, None] = {}
         self.uncovered: list[str] = []
+        self.plans: dict[int, Plan] = {}
         self.device_blocks: dict[tuple[int, str], Any] = {}
         self._graphs: dict[bytes, int] = {}
 
@@ -76,13 +78,13 @@ class Draft:
         return tensors, {"program": _as_json(program), **sections}
 
     def _code(self, manifest: Manifest, sections: dict[str, bytes], targets: Sequence[str]) -> list[Any]:
-        # From the graphs as they were stored, which shows that a later release will be able to rebuild them.
+        # Reading the graphs back shows that a later release will be able to rebuild them.
         try:
             graphs = [decode_graph(json.loads(sections[f"graph/{number}"])) for number in range(manifest.graphs)]
         except ValueError as error:
             raise ArtifactError(f"The model can't be saved, as a graph would not load again: {error}.") from error
         native = {number: graphs[number] for number, _ in manifest.blocks(NATIVE)}
-        code = [machine_code.packed(native, name) for name in targets if name in TARGET_NAMES and native]
+        code = [machine_code.packed(native, self.plans, name) for name in targets if name in TARGET_NAMES and native]
         if self.device_blocks and targets:
             from lampwork.artifact import devices
 

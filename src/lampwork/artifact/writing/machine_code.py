@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import sys
 from collections.abc import Mapping
 
 from lampwork.artifact.manifest import Json
-from lampwork.blocks import compile_block, schedule_block
+from lampwork.blocks import schedule_block
 from lampwork.codegen.cpu import protocol
 from lampwork.codegen.cpu.target import Target, host_target, runnable_targets, target_named
 from lampwork.ir.graph import Graph
@@ -18,12 +17,12 @@ from lampwork.runtime.loader import ObjectCode, with_support
 from lampwork.runtime.plan import Plan
 
 
-def packed(graphs: Mapping[int, Graph], name: str) -> tuple[Json, dict[str, bytes]]:
-    """The manifest's entry and the sections, for one CPU target."""
+def packed(graphs: Mapping[int, Graph], plans: Mapping[int, Plan], name: str) -> tuple[Json, dict[str, bytes]]:
+    """The manifest's entry and the sections, for one CPU target. `plans` are those that the graphs run on now."""
     target = host_target(name) if name in runnable_targets() else target_named(name)
     sections, objects = {}, [support_code(entry, target) for entry in protocol.ENTRIES]
     for number, graph in graphs.items():
-        plan, kernels = _compiled(graph, target)
+        plan, kernels = _as_it_runs(plans[number], target) or _compiled(graph, target)
         sections[f"code/{name}/plan/{number}"] = plan.encode()
         objects += kernels
     index, content = {}, bytearray()
@@ -35,9 +34,14 @@ def packed(graphs: Mapping[int, Graph], name: str) -> tuple[Json, dict[str, byte
     return {"target": name, "system": system, "compiler": compiler_digest()}, sections
 
 
+def _as_it_runs(plan: Plan, target: Target) -> tuple[Plan, list[ObjectCode]] | None:
+    """This keeps what autotuning chose. None if the plan is for another target, or its code has left the cache."""
+    kernels = [object_code(name, target, None) for name in dict.fromkeys(plan.kernels)]
+    return None if None in kernels else (plan, [code for code in kernels if code is not None])
+
+
 def _compiled(graph: Graph, target: Target) -> tuple[Plan, list[ObjectCode]]:
-    """What this machine can run is usually in the disk cache by now."""
-    scheduled = functools.cache(lambda: schedule_block(graph, target))
-    plan = compile_block(graph, target).plan if target.name in runnable_targets() else scheduled().plan
-    kernels = [object_code(name, target, lambda name: scheduled().emit(name)) for name in dict.fromkeys(plan.kernels)]
+    scheduled = schedule_block(graph, target)
+    plan = scheduled.plan
+    kernels = [object_code(name, target, scheduled.emit) for name in dict.fromkeys(plan.kernels)]
     return plan, [code for code in kernels if code is not None]

@@ -22,6 +22,7 @@ from lampwork.normal_form import TensorSpec
 from lampwork.partition import Block
 from lampwork.partition.drafts import stand_in
 from lampwork.program import Program
+from lampwork.runtime.native import NativeProgram
 
 _aten = torch.ops.aten
 _FUNCTION_NAMES: dict[Any, str] = {
@@ -121,10 +122,12 @@ class StepWriter:
     def _block(self, block: Block) -> None:
         compiled, number = self._program.blocks[id(block)], self._draft.graph_number(block.graph)
         kernels = getattr(compiled, "name", NATIVE)
-        if kernels == TRITON:
+        if isinstance(compiled, NativeProgram):
+            self._draft.plans[number] = compiled.plan
+        elif kernels == TRITON:
             self._draft.device_blocks[number, str(block.device)] = compiled
             self._draft.torch_ops["Triton kernels"] = None
-        elif kernels != NATIVE:
+        else:
             raise ArtifactError(f"A model that runs in {kernels} can't be saved. Leave out the engine setting.")
         step = {"kind": "block", "graph": number, "kernels": kernels, "device": str(block.device)}
         inputs = [self.reference(node) for node in block.inputs]
