@@ -22,6 +22,7 @@ def diagnose() -> str:
         "lampwork": f"{_version('lampwork')}, Python {platform.python_version()}, {platform.platform()}",
         "target": _target(),
         "threads": _threads(),
+        "GPUs": _gpus(),
         "cache": _cache(),
         "back end": _back_end(),
         "engines": _engines(),
@@ -44,6 +45,17 @@ def _threads() -> str:
     with suppress(ImportError):
         importlib.import_module("torch")
     return f"{thread_count()}, pool: {pool_name()}"
+
+
+def _gpus() -> str:
+    try:
+        import torch
+
+        from lampwork.gpu.devices import problem_with
+    except ImportError as error:
+        return f"unknown: {error}"
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return "; ".join(f"{torch.cuda.get_device_name(gpu)}: {problem_with(gpu) or 'ready'}" for gpu in devices) or "none"
 
 
 def _cache() -> str:

@@ -40,6 +40,18 @@ from lampwork.runtime.native import NativeProgram
 if TYPE_CHECKING:
     from lampwork.freezing import FrozenWeights
 
+_aten = torch.ops.aten
+# The same operators through Python's bindings, which take a microsecond less to call.
+_BINDINGS: dict[object, object] = {
+    _aten.t.default: torch.t,
+    _aten.transpose.int: torch.transpose,
+    _aten.permute.default: torch.permute,
+    _aten.view.default: torch.Tensor.view,
+    _aten.mm.default: torch.mm,
+    _aten.bmm.default: torch.bmm,
+    _aten.addmm.default: torch.addmm,
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Program:
@@ -164,7 +176,7 @@ class _Writer:
         arguments = [self._value(argument) for argument in node.args]
         if node.kwargs:
             arguments.append("**" + self._value(dict(node.kwargs)))
-        function = self._global(node.target)
+        function = self._global(_BINDINGS.get(node.target, node.target))
         if node.op == "call_method":
             function = f"getattr({arguments.pop(0)}, {function})"
         self._lines.append(f"{self._define(node)} = {function}({', '.join(arguments)})")
