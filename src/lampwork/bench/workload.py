@@ -16,6 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lampwork.bench.target import TARGET_MODULE, BenchError, Target
 
+_TENSOR = "\0a tensor"  # stands for one, among the arguments
+_SCALARS = (type(None), int, float, str)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -51,16 +54,38 @@ class Workload:
 
 
 class FlatCall(torch.nn.Module):
-    """The call as a module, from a flat list of tensors to another."""
+    """The call as a module, from a flat list of tensors to another.
+
+    It walks the built-in containers itself, so that no engine's capture is charged for PyTorch's tree functions.
+    """
 
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self.workload = workload
         self.model = workload.model
+        self.call = tree_map_only(torch.Tensor, lambda _: _TENSOR, (workload.args, workload.kwargs))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call = self.workload.with_tensors(tensors)
-        return tuple(tensors_in(self.model(*call.args, **call.kwargs)))
+        args, kwargs = _filled(self.call, list(reversed(tensors)))
+        return tuple(_flattened(self.model(*args, **kwargs)))
+
+
+def _filled(value: Any, remaining: list[torch.Tensor]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([_filled(element, remaining) for element in value])
+    if type(value) is dict:
+        return {key: _filled(element, remaining) for key, element in value.items()}
+    if isinstance(value, _SCALARS):
+        return remaining.pop() if value == _TENSOR else value
+    return tree_map_only(str, lambda text: _filled(text, remaining), value)
+
+
+def _flattened(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, (tuple, list, dict)):
+        elements = value.values() if isinstance(value, dict) else value
+        return [tensor for element in elements for tensor in _flattened(element)]
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [] if isinstance(value, _SCALARS) else tensors_in(value)
 
 
 def load(target: Target) -> Workload:
