@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from lampwork.report.findings import Findings
 from lampwork.report.passes import BACKWARD
-from lampwork.report.wording import counted, duration, place, size
+from lampwork.report.wording import duration, place, size
 
 _WORTH_SAVING = 64 << 20  # bytes
 _ABOUT_SIZES = re.compile(r"\.shape\b|size mismatch")
@@ -51,9 +51,11 @@ def _on_time(findings: Findings) -> Iterator[str]:
         yield f"{duration(outside)} of the call is outside kernels. Compile a larger piece, or use larger inputs."
     products = [row for row in findings.rows if row.per_second()[0]]
     streaming = [row for row in products if row.rate(findings.limits).is_of_bytes]
-    near_limit = [row for row in products if row not in streaming and row.rate(findings.limits).share >= 0.7]
+    near_limit = [row for row in products if row not in streaming and row.rate(findings.limits).share >= 0.5]
     if (share := findings.share(sum(row.seconds for row in streaming))) >= 0.5:
         yield f'{share:.0%} of the time is spent reading weights. Try a larger batch, or precision="int8" with freeze.'
-    if findings.limits and (share := findings.share(sum(row.seconds for row in near_limit))) >= 0.5:
-        threads = counted(findings.limits.threads, "thread")
-        yield f"{share:.0%} of the time is in products near the limit of {threads}: only more cores or less work helps."
+    if (share := findings.share(sum(row.seconds for row in near_limit))) >= 0.5:
+        yield (
+            f"{share:.0%} of the time is in products that run at over half the machine's limit. A large gain takes "
+            "more threads, smaller inputs or a smaller model."
+        )

@@ -37,7 +37,9 @@ def machine_limits() -> Limits:
 def _limits(threads: int) -> Limits:
     data = np.ones(_FLOATS_READ, np.float32)
     flops = 2 * _CHAINS * _MULTIPLY_STEPS * threads * host_target().vector_bytes // 4
-    return Limits(flops / _best(_multiply, data, 40), data.nbytes / _best(_read, data, 5), threads)
+    # Twice, some time apart, as other work on the machine comes in bursts.
+    multiplying, reading, again = _best(_multiply, data, 30), _best(_read, data, 5), _best(_multiply, data, 30)
+    return Limits(flops / min(multiplying, again), data.nbytes / reading, threads)
 
 
 def _best(write: Callable[[Builder], None], data: np.ndarray, runs: int) -> float:

@@ -3,11 +3,23 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const { versions, flows, scopes, rows, units } = data;
-const ops = data.ops.map(([flow, label, code, type, line, module, units, isSaved, scope, drawnAs], id) => (
-  { id, flow, label, code, type, line, module, units, isSaved, scope, drawnAs }
-));
+const ops = data.ops.map(([flow, label, code, type, line, module, units, isSaved, scope, drawnAs], id) => ({
+  id,
+  flow,
+  label,
+  code,
+  type,
+  line,
+  module,
+  units,
+  isSaved,
+  scope,
+  drawnAs,
+}));
 const lines = data.lines.map(([path, number]) => ({ path, number, ops: [], text: "" }));
-units.forEach((unit) => { unit.ops = []; });
+units.forEach((unit) => {
+  unit.ops = [];
+});
 for (const op of ops) {
   if (op.line !== null) lines[op.line].ops.push(op.id);
   for (const unit of op.units) units[unit].ops.push(op.id);
@@ -26,8 +38,22 @@ function scaled(value, steps) {
   const [step, unit] = steps.find(([step]) => value >= step) ?? steps.at(-1);
   return `${figure(value / step)} ${unit}`;
 }
-const duration = (seconds) => (seconds ? scaled(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]]) : "");
-const size = (bytes) => (bytes < 1024 ? `${bytes} B` : scaled(bytes, [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [1024, "KiB"]]));
+const duration = (seconds) =>
+  seconds
+    ? scaled(seconds, [
+        [1, "s"],
+        [1e-3, "ms"],
+        [1e-6, "µs"],
+      ])
+    : "";
+const size = (bytes) =>
+  bytes < 1024
+    ? `${bytes} B`
+    : scaled(bytes, [
+        [2 ** 30, "GiB"],
+        [2 ** 20, "MiB"],
+        [1024, "KiB"],
+      ]);
 
 // `tag` may carry classes, as in "td.number". With `act`, the element answers a click or the keyboard.
 function make(tag, { act, ...attributes } = {}, ...children) {
@@ -60,7 +86,8 @@ function table(headings, body) {
 // Scrolls the pane alone, where `scrollIntoView` would move the page too.
 function reveal(pane, element, { sideways = false } = {}) {
   if (!element) return;
-  const outer = pane.getBoundingClientRect(), inner = element.getBoundingClientRect();
+  const outer = pane.getBoundingClientRect(),
+    inner = element.getBoundingClientRect();
   if (inner.top < outer.top + 24 || inner.bottom > outer.bottom) {
     pane.scrollTop += inner.top - outer.top - Math.max((outer.height - inner.height) / 2, 24);
   }

@@ -1,6 +1,15 @@
 // The three linked panes: source, graph and kernels. One selection lights all of them.
 
-const state = { version: 0, scope: null, row: null, language: "", ops: new Set(), units: new Set(), lines: new Set(), op: null };
+const state = {
+  version: 0,
+  scope: null,
+  row: null,
+  language: "",
+  ops: new Set(),
+  units: new Set(),
+  lines: new Set(),
+  op: null,
+};
 let zoom = 1;
 
 const shownFlow = () => scopes[state.scope]?.flow;
@@ -18,9 +27,15 @@ function pickLine(line) {
 function pickOp(id) {
   const op = ops[id];
   // Graphs share lines and modules, not nodes.
-  const near = op.line === null ? [] : lines[op.line].ops.filter((other) => (
-    ops[other].flow !== op.flow && ops[other].module === op.module && flows[ops[other].flow].version === flows[op.flow].version
-  ));
+  const near =
+    op.line === null
+      ? []
+      : lines[op.line].ops.filter(
+          (other) =>
+            ops[other].flow !== op.flow &&
+            ops[other].module === op.module &&
+            flows[ops[other].flow].version === flows[op.flow].version,
+        );
   const twins = near.filter((other) => ops[other].label === op.label && flows[ops[other].flow].name !== "backward");
   const gradients = near.filter((other) => flows[ops[other].flow].name === "backward");
   const related = twins.length ? [...twins, ...gradients] : near;
@@ -30,21 +45,33 @@ function pickOp(id) {
 
 function pickUnits(picked) {
   const fused = picked.flatMap((unit) => units[unit].ops);
-  select({ ops: fused, units: picked, lines: fused.map((op) => ops[op].line), version: rows[units[picked[0]].row].version });
+  select({
+    ops: fused,
+    units: picked,
+    lines: fused.map((op) => ops[op].line),
+    version: rows[units[picked[0]].row].version,
+  });
 }
 
 function select(picked) {
   Object.assign(state, {
-    op: picked.op ?? null, ops: new Set(picked.ops), units: new Set(picked.units), lines: new Set(distinct(picked.lines)),
+    op: picked.op ?? null,
+    ops: new Set(picked.ops),
+    units: new Set(picked.units),
+    lines: new Set(distinct(picked.lines)),
   });
   const found = distinct(picked.ops.map((op) => ops[op].flow));
   const own = found.filter((flow) => flows[flow].version === state.version);
-  const preferred = (own.length ? own : found).sort((a, b) => (flows[b].name === "forward") - (flows[a].name === "forward"));
+  const preferred = (own.length ? own : found).sort(
+    (a, b) => (flows[b].name === "forward") - (flows[a].name === "forward"),
+  );
   const flow = picked.flow ?? (found.includes(shownFlow()) ? shownFlow() : preferred[0]);
   const version = flows[flow]?.version ?? picked.version ?? state.version;
   if (version !== state.version) showVersion(version);
   if (flow !== undefined) showFlow(flow);
-  const candidates = distinct(picked.units.map((unit) => units[unit].row)).filter((row) => rows[row].version === state.version);
+  const candidates = distinct(picked.units.map((unit) => units[unit].row)).filter(
+    (row) => rows[row].version === state.version,
+  );
   const ofPass = candidates.filter((row) => rows[row].pass === flows[flow]?.name);
   const [row] = (ofPass.length ? ofPass : candidates).sort((a, b) => rows[b].seconds - rows[a].seconds);
   showKernel(row ?? state.row);
@@ -77,10 +104,22 @@ function describeSelection() {
     const facts = [op.type, op.module, op.isSaved && "saved for backward"].filter(Boolean).join(" · ");
     fill("picked", make("p.mono", {}, op.code), make("p.faint", {}, op.line !== null && lineLink(op.line), facts));
   } else if (state.ops.size) {
-    const counts = versions[state.version].flows.map((flow) => [[...state.ops].filter((op) => ops[op].flow === flow).length, flow]);
-    const seconds = duration(total([...state.units].map((unit) => units[unit].seconds)));
-    const where = counts.filter(([count]) => count).map(([count, flow]) => `${counted(count, "node")} in ${flows[flow].name}`);
-    fill("picked", make("p", {}, where.join(", ")), make("p.faint", {}, `Run by ${counted(state.units.size, "kernel")}${seconds && `, in ${seconds}`}`));
+    const counts = versions[state.version].flows.map((flow) => [
+      [...state.ops].filter((op) => ops[op].flow === flow).length,
+      flow,
+    ]);
+    const running = [...state.units]
+      .map((unit) => units[unit])
+      .filter((unit) => rows[unit.row].version === state.version);
+    const seconds = duration(total(running.map((unit) => unit.seconds)));
+    const where = counts
+      .filter(([count]) => count)
+      .map(([count, flow]) => `${counted(count, "node")} in ${flows[flow].name}`);
+    fill(
+      "picked",
+      make("p", {}, where.join(", ")),
+      make("p.faint", {}, `Run by ${counted(running.length, "kernel")}${seconds && `, in ${seconds}`}`),
+    );
   } else {
     fill("picked", make("p.faint", {}, "Click a source line, a node or a kernel to find the others."));
   }
@@ -91,18 +130,39 @@ function describeSelection() {
 function drawSource() {
   const numbers = new Map(lines.map((line, id) => [`${line.number} ${line.path}`, id]));
   const breaks = new Set(data.breaks.map((found) => found.line));
-  const seconds = lines.map((line) => total(distinct(line.ops.flatMap((op) => ops[op].units)).map((unit) => units[unit].seconds)));
+  const seconds = lines.map((line) =>
+    total(distinct(line.ops.flatMap((op) => ops[op].units)).map((unit) => units[unit].seconds)),
+  );
   const most = seconds.reduce((a, b) => Math.max(a, b), 1e-12);
-  const files = data.files.map((file) => make("div.file", {}, make("h3", { title: file.path }, `Source: ${fileName(file.path)}`),
-    file.lines.map(([number, text], at) => {
-      const id = numbers.get(`${number} ${file.path}`);
-      const tag = `div.line${at && file.lines[at - 1][0] !== number - 1 ? ".gap" : ""}${breaks.has(id) ? ".break" : ""}`;
-      const cells = [make("span", {}, String(number)), make("span", {}, text), breaks.has(id) && make("em", {}, "◀ graph break")];
-      if (id === undefined) return make(tag, {}, cells);
-      lines[id].text = text.trim();
-      const heat = `--heat:${percent(0.2 + 0.8 * seconds[id] / most)}`;
-      return make(tag, { "data-line": id, style: heat, title: seconds[id] ? `${duration(seconds[id])} in its kernels` : "", act: () => pickLine(id) }, cells);
-    })));
+  const files = data.files.map((file) =>
+    make(
+      "div",
+      {},
+      make("h3", { title: file.path }, `Source: ${fileName(file.path)}`),
+      file.lines.map(([number, text], at) => {
+        const id = numbers.get(`${number} ${file.path}`);
+        const tag = `div.line${at && file.lines[at - 1][0] !== number - 1 ? ".gap" : ""}${breaks.has(id) ? ".break" : ""}`;
+        const cells = [
+          make("span", {}, String(number)),
+          make("span", {}, text),
+          breaks.has(id) && make("em", {}, "◀ graph break"),
+        ];
+        if (id === undefined) return make(tag, {}, cells);
+        lines[id].text = text.trim();
+        const heat = `--heat:${percent(0.2 + (0.8 * seconds[id]) / most)}`;
+        return make(
+          tag,
+          {
+            "data-line": id,
+            style: heat,
+            title: seconds[id] ? `${duration(seconds[id])} in its kernels` : "",
+            act: () => pickLine(id),
+          },
+          cells,
+        );
+      }),
+    ),
+  );
   fill("source", files.length ? files : empty("No source lines are known."));
 }
 
@@ -110,7 +170,10 @@ function drawSource() {
 
 // Opens the flow where the selection is, and stays put if some of that is in sight.
 function showFlow(flow) {
-  const wanted = state.op !== null && ops[state.op].flow === flow ? [state.op] : [...state.ops].filter((op) => ops[op].flow === flow);
+  const wanted =
+    state.op !== null && ops[state.op].flow === flow
+      ? [state.op]
+      : [...state.ops].filter((op) => ops[op].flow === flow);
   const homes = distinct(wanted.map(scopeOf));
   const samePath = scopes.findIndex((scope) => scope.flow === flow && scope.path === scopes[state.scope]?.path);
   const scope = homes.includes(samePath) || !homes.length ? samePath : homes[0];
@@ -124,13 +187,26 @@ function showScope(scope) {
   state.scope = scope;
   const svg = new DOMParser().parseFromString(scopes[scope].svg, "image/svg+xml").documentElement;
   fill("graph", svg);
-  fill("flows", versions[state.version].flows.map((flow) => (
-    tab(flows[flow].name[0].toUpperCase() + flows[flow].name.slice(1), flow === shownFlow(), () => { showFlow(flow); light(); })
-  )));
-  const path = ancestry(scope), name = (id) => scopes[id].path.slice(scopes[scopes[id].parent]?.path.length).replace(/^\./, "");
-  fill("crumbs", path.length > 1 && path.map((id, at) => (
-    id === scope ? make("code", {}, name(id)) : make("button.link", { act: () => openScope(id) }, `${at ? name(id) : "all"} ›`)
-  )));
+  fill(
+    "flows",
+    versions[state.version].flows.map((flow) =>
+      tab(flows[flow].name[0].toUpperCase() + flows[flow].name.slice(1), flow === shownFlow(), () => {
+        showFlow(flow);
+        light();
+      }),
+    ),
+  );
+  const path = ancestry(scope),
+    name = (id) => scopes[id].path.slice(scopes[scopes[id].parent]?.path.length).replace(/^\./, "");
+  fill(
+    "crumbs",
+    path.length > 1 &&
+      path.map((id, at) =>
+        id === scope
+          ? make("code", {}, name(id))
+          : make("button.link", { act: () => openScope(id) }, `${at ? name(id) : "all"} ›`),
+      ),
+  );
   setZoom(Math.max(Math.min(1.15, widthFit(), Math.max(heightFit(), 0.95)), 0.66));
   $("graph").scrollTo(($("graph").scrollWidth - $("graph").clientWidth) / 2, 0);
 }
@@ -147,7 +223,8 @@ const widthFit = () => ($("graph").offsetWidth - 18) / diagramSize().width;
 const heightFit = () => ($("graph").offsetHeight - 4) / diagramSize().height;
 
 function setZoom(scale) {
-  const pane = $("graph"), svg = pane.querySelector("svg");
+  const pane = $("graph"),
+    svg = pane.querySelector("svg");
   if (!svg) return;
   const middle = [(pane.scrollLeft + pane.clientWidth / 2) / zoom, (pane.scrollTop + pane.clientHeight / 2) / zoom];
   zoom = Math.min(Math.max(scale, 0.05), 3);
@@ -159,7 +236,9 @@ function setZoom(scale) {
 function wireGraph() {
   const pane = $("graph");
   let dragged = 0;
-  pane.addEventListener("pointerdown", () => { dragged = 0; });
+  pane.addEventListener("pointerdown", () => {
+    dragged = 0;
+  });
   pane.addEventListener("pointermove", (event) => {
     if (event.buttons !== 1 || event.pointerType !== "mouse") return;
     dragged += Math.abs(event.movementX) + Math.abs(event.movementY);
@@ -173,11 +252,15 @@ function wireGraph() {
     else if (unit) pickUnits([+unit]);
     else select({ ops: [], units: [], lines: [] });
   });
-  pane.addEventListener("wheel", (event) => {
-    if (!event.ctrlKey) return;
-    event.preventDefault();
-    setZoom(zoom * Math.exp(-event.deltaY / 300));
-  }, { passive: false });
+  pane.addEventListener(
+    "wheel",
+    (event) => {
+      if (!event.ctrlKey) return;
+      event.preventDefault();
+      setZoom(zoom * Math.exp(-event.deltaY / 300));
+    },
+    { passive: false },
+  );
   $("zoom-in").onclick = () => setZoom(zoom * 1.25);
   $("zoom-out").onclick = () => setZoom(zoom / 1.25);
   $("zoom-fit").onclick = () => diagramSize() && setZoom(Math.min(1.15, widthFit(), heightFit()));
@@ -189,7 +272,7 @@ function wireGraph() {
 function moduleOf(row) {
   const paths = distinct(row.units.map((unit) => ops[units[unit].ops[0]]?.module || null));
   const kinds = distinct(paths.map((path) => (paths.length > 1 ? path.replace(/\b\d+\b/g, "*") : path)));
-  return kinds.length > 1 ? `${kinds[0]}, …` : kinds[0] ?? "";
+  return kinds.length > 1 ? `${kinds[0]}, …` : (kinds[0] ?? "");
 }
 
 function drawKernels() {
@@ -197,43 +280,83 @@ function drawKernels() {
   const hasBackward = sorted.some((id) => rows[id].pass === "backward");
   const body = sorted.map((id) => {
     const row = rows[id];
-    return make(`tr.${row.kind}`, { "data-row": id, act: () => pickUnits(row.units) },
+    return make(
+      `tr.${row.kind}`,
+      { "data-row": id, act: () => pickUnits(row.units) },
       make("td.name", { title: row.name }, row.name, " ", make("span.faint", {}, moduleOf(row))),
       make("td.faint", {}, hasBackward ? (row.pass === "backward" ? "bwd" : "fwd") : ""),
       make("td.number.faint", {}, `×${row.units.length}`),
       meter(duration(row.seconds), row.seconds / (rows[sorted[0]].seconds || 1)),
       make("td.number", {}, row.kind === "torch" ? "in PyTorch" : row.speed),
-      meter(row.ofLimit, row.limitShare));
+      meter(row.ofLimit, row.limitShare),
+    );
   });
-  fill("kernels", body.length ? table(["name", "", "", ">time", ">speed", ">of limit"], body) : empty("This version has no kernels of ours."));
+  fill(
+    "kernels",
+    body.length
+      ? table(["name", "", "", ">time", ">speed", ">of limit"], body)
+      : empty("This version has no kernels of ours."),
+  );
   showKernel(sorted[0] ?? null);
 }
 
 function showKernel(id) {
-  const row = rows[id], previous = state.row;
+  const row = rows[id],
+    previous = state.row;
   state.row = id;
-  for (const element of $("kernels").querySelectorAll("[data-row]")) element.classList.toggle("current", +element.dataset.row === id);
+  for (const element of $("kernels").querySelectorAll("[data-row]"))
+    element.classList.toggle("current", +element.dataset.row === id);
   $("kernel-facts").hidden = !row;
   if (!row) return void [fill("languages"), fill("listing")];
   const unit = row.units.find((unit) => state.units.has(unit)) ?? row.units[0];
   const fused = units[unit].ops.map((op) => ops[op]);
   const facts = [
-    row.seconds && `${duration(row.seconds / row.units.length)} each, ${percent(row.seconds / data.seconds)} of the call`,
-    row.flops && scaled(row.flops, [[1e9, "GFLOP"], [1e6, "MFLOP"], [1e3, "kFLOP"]]),
+    row.seconds &&
+      `${duration(row.seconds / row.units.length)} each, ${percent(row.seconds / data.seconds)} of the call`,
+    row.flops &&
+      scaled(row.flops, [
+        [1e9, "GFLOP"],
+        [1e6, "MFLOP"],
+        [1e3, "kFLOP"],
+      ]),
     row.bytes && `moves ${size(row.bytes)}`,
   ];
-  fill("kernel-facts",
-    make("p", {}, make("b.mono", {}, row.name), " ", make("span.faint.mono", {}, fused.map((op) => op.label.split(" ")[0]).join(", "))),
-    make("p.faint", {}, distinct(fused.map((op) => op.line)).map(lineLink), facts.filter(Boolean).join(" · ")));
+  fill(
+    "kernel-facts",
+    make(
+      "p",
+      {},
+      make("b.mono", {}, row.name),
+      " ",
+      make("span.faint.mono", {}, fused.map((op) => op.label.split(" ")[0]).join(", ")),
+    ),
+    make("p.faint", {}, distinct(fused.map((op) => op.line)).map(lineLink), facts.filter(Boolean).join(" · ")),
+  );
   if (id !== previous) showListing();
 }
 
 function showListing() {
-  const row = rows[state.row], languages = Object.keys(row.listings);
+  const row = rows[state.row],
+    languages = Object.keys(row.listings);
   const language = languages.includes(state.language) ? state.language : languages[0];
   const title = (name) => (name.startsWith("lampwork_tile_") ? `Tile ${name.split("_").slice(3, 5).join("×")}` : name);
-  fill("languages", languages.map((name) => tab(title(name), name === language, () => { state.language = name; showListing(); })));
-  fill("listing", language ? data.listings[row.listings[language]] : row.kind === "torch" ? `PyTorch runs this: ${row.reason}.` : `This block runs as one, in ${row.name}.`);
+  fill(
+    "languages",
+    languages.map((name) =>
+      tab(title(name), name === language, () => {
+        state.language = name;
+        showListing();
+      }),
+    ),
+  );
+  fill(
+    "listing",
+    language
+      ? data.listings[row.listings[language]]
+      : row.kind === "torch"
+        ? `PyTorch runs this: ${row.reason}.`
+        : `This block runs as one, in ${row.name}.`,
+  );
   $("listing").classList.toggle("wraps", !["Assembly", "LLVM IR"].includes(language));
   $("listing").scrollTo(0, 0);
 }
