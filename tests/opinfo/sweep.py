@@ -28,7 +28,7 @@ from opinfo import cases
 from opinfo.journal import Verdict, read_journal, record
 from opinfo.judge import judge
 
-SECONDS_FOR_A_SAMPLE = 60
+HANG_SECONDS = 900  # for one entry, on a busy machine too
 FOR_THE_JUDGE = ("limit", "layouts", "evaluator", "dynamic")
 
 
@@ -55,7 +55,7 @@ def work(verdicts, options, deadline):
     for verdict in verdicts:
         if time.monotonic() > deadline:
             break
-        signal.alarm(SECONDS_FOR_A_SAMPLE * min(options.limit or 60, 60))
+        signal.alarm(HANG_SECONDS)
         try:
             judge(verdict, **{name: getattr(options, name) for name in FOR_THE_JUDGE})
         except Exception:
