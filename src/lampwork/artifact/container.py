@@ -23,6 +23,9 @@ MOST_HEADER_BYTES, MOST_SECTION_BYTES = 32 << 20, 512 << 20  # the second for al
 _MAGIC = b'{"__metadata__":{"format":"lampwork","version":"'
 _OPENING = re.compile(re.escape(_MAGIC) + rb'(\d{1,9})",(?:"checksum":"([0-9a-f]{8})",)?')
 _LENGTH_BYTES, _PAGE, _CHUNK = 8, 4096, 1 << 20
+# Linux caches a file in pieces as large as the writes, up to 2 MiB, and maps a piece whole. That speeds up weights which
+# are read through, but would make a whole embedding table resident for the sake of a few rows.
+_LONGEST_WRITE, _TABLE_PIECE = 1 << 30, 1 << 16
 _CHUNKS_SAMPLED = 8  # of the weights, by a load that doesn't read them all
 _ELEMENT_BYTES = {element.stored_as: element.size for element in reversed(ELEMENTS.values())} | {"U8": 1}
 
@@ -33,6 +36,7 @@ class Entry(NamedTuple):
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
     data: memoryview
+    is_table: bool = False  # a call looks up a few of its rows
 
 
 @contextmanager
@@ -185,7 +189,9 @@ def write_to(file: BinaryIO, tensors: Mapping[str, Entry], sections: Mapping[str
             piece, rest = rest[: _CHUNK - offset], rest[_CHUNK - offset :]
             checksums[number] = zlib.crc32(piece, checksums[number])
             position += len(piece)
-        file.write(entry.data)
+        step = _TABLE_PIECE if entry.is_table else _LONGEST_WRITE
+        for start in range(0, entry.data.nbytes, step):
+            file.write(entry.data[start : start + step])
     file.seek(0)
     file.write(_header_for(table, checksums))
     file.flush()

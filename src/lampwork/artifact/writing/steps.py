@@ -15,7 +15,7 @@ from lampwork.artifact.manifest import NATIVE, TRITON, Json, Reference
 from lampwork.artifact.writing.draft import Draft
 from lampwork.artifact.writing.weights import layout_entry
 from lampwork.errors import ArtifactError
-from lampwork.ir.graph import View, axes_of
+from lampwork.ir.graph import Gather, Input, View, axes_of
 from lampwork.ir.index import Axis, Formula, Index, Variable, substitute, symbols
 from lampwork.lowering import DTYPES, Call, Unsupported, lowering_of
 from lampwork.normal_form import TensorSpec
@@ -131,6 +131,8 @@ class StepWriter:
             raise ArtifactError(f"A model that runs in {kernels} can't be saved. Leave out the engine setting.")
         step = {"kind": "block", "graph": number, "kernels": kernels, "device": str(block.device)}
         inputs = [self.reference(node) for node in block.inputs]
+        read = [arg.op for node in block.graph.nodes for arg in node.args[isinstance(node.op, Gather) :]]
+        self._draft.weights.read_through.update(inputs[op.position] for op in read if isinstance(op, Input))
         self.steps.append(step | {"inputs": inputs, "outputs": [self._define(node) for node in block.outputs]})
 
     def _call(self, node: fx.Node) -> None:

@@ -29,6 +29,7 @@ def layout_entry(dtype: torch.dtype, shape: list[Json], strides: list[Json], dev
 class Weights:
     def __init__(self, module: torch.nn.Module | None) -> None:
         self._paths = _paths_in(module) if module is not None else {}
+        self.read_through: set[object] = set()  # the names of those that some block does more than look rows up in
         self._names: dict[Any, str] = {}
         self._tensors: dict[str, torch.Tensor] = {}
 
@@ -52,7 +53,7 @@ class Weights:
             if stores_all or not paths:
                 home = homes.setdefault(name if name in changing else (*_span(tensor), tensor.dtype), name)
             if home == name:
-                stored[name] = _entry(tensor)
+                stored[name] = _entry(tensor)._replace(is_table=name not in self.read_through)
             layout = layout_entry(tensor.dtype, [*tensor.shape], [*tensor.stride()], tensor.device)
             state[name] = {**layout, "stored": home, "paths": paths}
         return state, stored
