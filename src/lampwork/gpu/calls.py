@@ -32,12 +32,12 @@ def wrapped(program: Program, settings: Settings, check_inputs: bool) -> Run:
         run = _checking_late(run)
     if settings.replays_cuda_graphs and CudaGraphs.serves(device):
         run = _replayed(program, run, device, check_inputs)
-    if has_checks and survey.makes_draws(program.steps):
-        run = _undoing_draws(run, device)
     if has_checks and device.type == "cuda":
         run = _unless_recorded(program, run)
     if settings.verify is None and VERIFIES_BY_DEFAULT:
         run = _Probation(program, run, settings.precision)
+    if has_checks and survey.makes_draws(program.steps):
+        run = _undoing_draws(run, device)
     return run
 
 
