@@ -23,8 +23,8 @@ MOST_HEADER_BYTES, MOST_SECTION_BYTES = 32 << 20, 512 << 20  # the second for al
 _MAGIC = b'{"__metadata__":{"format":"lampwork","version":"'
 _OPENING = re.compile(re.escape(_MAGIC) + rb'(\d{1,9})",(?:"checksum":"([0-9a-f]{8})",)?')
 _LENGTH_BYTES, _PAGE, _CHUNK = 8, 4096, 1 << 20
-# Linux caches a file in pieces as large as the writes, up to 2 MiB, and maps a piece whole. That speeds up weights which
-# are read through, but would make a whole embedding table resident for the sake of a few rows.
+# Linux caches a file in pieces as large as the writes, up to 2 MiB, and maps a piece whole. That speeds up weights
+# which are read through, but would make a whole embedding table resident for the sake of a few rows.
 _LONGEST_WRITE, _TABLE_PIECE = 1 << 30, 1 << 16
 _CHUNKS_SAMPLED = 8  # of the weights, by a load that doesn't read them all
 _ELEMENT_BYTES = {element.stored_as: element.size for element in reversed(ELEMENTS.values())} | {"U8": 1}

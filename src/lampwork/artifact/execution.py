@@ -101,7 +101,7 @@ class Routine:
 
     def _check_writes(self, kit: ModuleType, given: dict[int, Any], state: Values) -> None:
         """A program reads all its inputs before it writes any, which is eager's order only if they don't overlap."""
-        inputs: Values = {**state, **given}
+        inputs: Values = dict([*state.items(), *given.items()])
         kits = {reference: arrays if is_array(tensor) else kit for reference, tensor in inputs.items()}
         spans = {reference: kits[reference].span(inputs[reference]) for reference in [*given, *self.version.writes]}
         for reference in self.version.writes:

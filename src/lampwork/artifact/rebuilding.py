@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from lampwork.artifact.bounds import prove_in_bounds
@@ -31,7 +32,7 @@ class RebuiltCode:
         compile_all: Callable[[Sequence[tuple[Graph, str]]], Sequence[Any]]
         self._step: Callable[[Any, Json, Layouts, Numbers], Step]
         if kernels == NATIVE:
-            compile_all, self._step = _compile_natively, lambda *given: native_step(*given, threads)
+            compile_all, self._step = _compile_natively, partial(native_step, threads=threads)
         else:
             from lampwork.artifact import devices
 

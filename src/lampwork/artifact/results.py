@@ -50,6 +50,6 @@ def _named(fields: tuple[str, ...], values: list[Any]) -> Any:
 
 @lru_cache(maxsize=256)
 def _tuple_class(fields: tuple[str, ...]) -> Any:
-    cls: Any = namedtuple("Result", fields, rename=True)  # type: ignore[misc]
-    cls.__reduce__ = lambda self: (_named, (fields, list(self)))  # so that it can leave a worker process
-    return cls
+    base = namedtuple("Result", fields, rename=True)  # type: ignore[misc]
+    # Pickled by its fields, as the class has no name to be found by.
+    return type("Result", (base,), {"__slots__": (), "__reduce__": lambda self: (_named, (fields, [*self]))})

@@ -95,7 +95,7 @@ def compile_ahead(
     from lampwork.frontend import bridge
 
     fakes = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    config: Any = torch._functorch.config  # type: ignore[attr-defined]
+    config: Any = torch._functorch.config
     # The weights come with each call, and may be others, so none is frozen.
     settings = replace(settings, freeze=False) if settings.precision != "int8" else settings
     with config.patch({name: False for name in _WITHOUT_CACHE if hasattr(config, name)}), torch.no_grad():

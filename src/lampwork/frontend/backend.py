@@ -113,7 +113,7 @@ def _owners(target: Any) -> list[Any]:
         target = target.__self__ if _bound(target) else target
     if isinstance(target, torch.nn.Module):
         target = target._modules.get("_orig_mod", target)
-        return [target, type(target)] if type(target).__hash__ else [type(target)]
+        return [target, type(target)] if type(target).__hash__ is not None else [type(target)]
     return [] if target is None else [getattr(target, "__code__", type(target))]
 
 

@@ -181,8 +181,8 @@ class Resizer:
 def _resized(tensor: torch.Tensor, sizes: Mapping[int, int], has_values: bool) -> torch.Tensor:
     shape = [sizes.get(dim, size) for dim, size in enumerate(tensor.shape)]
     keeps_order = not tensor.is_contiguous() and 0 not in tensor.stride()
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim) * keeps_order)
-    blank = torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True) if keeps_order else range(tensor.dim())
+    blank = torch.empty_permuted(shape, [*order], dtype=tensor.dtype, device=tensor.device)
     if has_values:
         values = tensor.detach()
         for dim, size in sizes.items():
