@@ -74,9 +74,11 @@ def symbolic(options):
     engines["torch.compile"] = torch.compile(model, backend="lampwork", dynamic=True)
     for length in (64, 7, 16, 41, 100, 128):
         x = tokens(length)
-        rounds = [[timed(engine, x)[0] for engine in engines.values()] for _ in range(11)][2:]
-        static, *others = map(statistics.median, zip(*rounds))
-        ratios = ", ".join(f"{name} {seconds / static:.2f}" for name, seconds in zip(list(engines)[1:], others))
+        rounds = [[timed(engine, x)[0] for engine in engines.values()] for _ in range(17)][2:]
+        static = statistics.median(times[0] for times in rounds)
+        # Ratios within a round, since the machine's speed drifts between rounds.
+        shares = map(statistics.median, zip(*[[seconds / times[0] for seconds in times] for times in rounds]))
+        ratios = ", ".join(f"{name} {share:.2f}" for name, share in list(zip(engines, shares))[1:])
         print(f"{length:4} tokens: static {static * 1e3:.1f} ms; of that, {ratios}", flush=True)
     assert [len(lampwork.versions(engines[name])) for name in ("symbolic", "torch.compile")] == [1, 1]
 
