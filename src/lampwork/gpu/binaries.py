@@ -43,7 +43,7 @@ class Binary:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Binary:
-        return Binary(**data | {"cubin": base64.b64decode(data["cubin"])})
+        return dataclasses.replace(Binary(**data), cubin=base64.b64decode(data["cubin"]))
 
 
 def find_binaries(kernels: Iterable[Kernel], capability: int) -> dict[str, Binary]:

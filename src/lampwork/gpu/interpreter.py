@@ -38,7 +38,8 @@ class Interpreter:
 
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        tensor.untyped_storage().fill_(0xFF)  # NaN, so that an element that no kernel stores is noticed
+        storage: Any = tensor.untyped_storage()
+        storage.fill_(0xFF)  # NaN, so that an element that no kernel stores is noticed
         return tensor
 
     def run(self, function: Callable[[None, Sequence[torch.Tensor]], Any], inputs: Sequence[torch.Tensor]) -> Any:

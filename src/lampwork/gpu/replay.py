@@ -151,8 +151,9 @@ class _Recording:
             results = self._results.copied(inputs)
             gates.check_all(sent)
             for position in self._written:
-                if (copy := self._copies.get(position)) is not None:
-                    inputs[position].data.copy_(copy.as_strided(inputs[position].shape, inputs[position].stride()))
+                if position in self._copies:
+                    target = inputs[position]
+                    target.data.copy_(self._copies[position].as_strided(target.shape, target.stride()))
         if self._written:
             note_writes(*[inputs[position] for position in self._written])
         return results
