@@ -57,6 +57,17 @@ def test_a_convolutional_net_updates_its_statistics(route):
     assert record.torch_ops == ()
 
 
+@pytest.mark.parametrize("budget", [1, 0])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(kind, budget):
+    def scenario(compile_):
+        model = kind(4, 3, num_layers=2)
+        fast = compile_(lambda x: model(x)[0].sin())
+        return lambda: (fast(torch.randn(2, 2, 4)).sum().backward(), gradients(model))
+
+    agrees(scenario, activation_memory_budget=budget)
+
+
 @both_routes
 def test_gradients_accumulate_and_frozen_weights_get_none(route):
     def scenario(compile_):

@@ -176,6 +176,7 @@ def test_optimus_dl(tmp_path):
         entry = {"_name": "compile", "compile_kwargs": {"backend": "lampwork"}, "activation_memory_budget": budget}
         model, losses = with_optimus(tmp_path / str(budget), [entry])
         torch.testing.assert_close(losses, expected)
-        assert served(model, training=True) == len(expected) == 8
-        saved.append(lampwork.versions(model)[0].saved_bytes)
-    assert saved[1] <= saved[0] / 2
+        records = lampwork.versions(model)  # Dynamo breaks this model into several graphs
+        assert len(expected) == 8 and any(record.kernels and record.calls >= 8 for record in records)
+        saved.append(sum(record.saved_bytes * record.calls for record in records))
+    assert 0 < saved[1] <= saved[0] / 2

@@ -39,10 +39,18 @@ def simplify(joint: Joint) -> None:
                 _split_dropout(joint, node)
             elif node.target is aten.add.Tensor and len(node.all_input_nodes) == 2 and not node.kwargs:
                 _add_rows_in_place(node)
+            elif name_of(node) == "mkldnn_rnn_layer" and not node.meta.get("untracked"):
+                node.target = mkldnn_rnn_layer
     used = ancestors(only_nodes(joint.gradients))
     for node in reversed(graph.nodes):
         if in_backward(node) and node.op not in ("placeholder", "output") and node not in used and not node.users:
             graph.erase_node(node)
+
+
+def mkldnn_rnn_layer(*args: Any) -> Any:
+    """The operator makes its derivative's workspace only in grad mode, which is off in a forward program."""
+    with torch.enable_grad():
+        return aten.mkldnn_rnn_layer.default(*[a.detach() if isinstance(a, torch.Tensor) else a for a in args])
 
 
 def _bypass(node: fx.Node, replacement: fx.Node, everywhere: bool = True) -> None:
