@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 
+from lampwork.autodiff.nodes import is_write
 from lampwork.report.flow import Flow, Op
 from lampwork.report.folding import Folding, Group, Module
 from lampwork.report.layout import Edge, Layout, Point, lay_out
@@ -105,7 +106,9 @@ class Diagram:
             notes.append("in PyTorch" + (f", {duration(seconds)}" if (seconds := op.units[0].seconds) else ""))
         if len(op.units) > 1:
             notes.append(f"in {len(op.units)} kernels")
-        if op.kind == "operator" and not op.units and self._folding.is_compiled:
+        if is_write(op.node):
+            notes.append("written in place")
+        elif op.kind == "operator" and not op.units and self._folding.is_compiled:
             kind = "view"
             notes.append("optimised away")
         aside = op.type.partition("], ")[0].removesuffix("]") + "]" if op.type else ""
