@@ -2,4 +2,5 @@
 
 `replay` gives the joint graph of a recorded call (AOTAutograd gives that of a Dynamo graph), `simplify` tidies it,
 `choice` decides what to save, `halves` makes the two graphs, and `stages` runs the second piece by piece.
+`function` puts both into the user's autograd graph, and `spill` holds the first, eager call to the budget.
 """
