@@ -91,7 +91,7 @@ class TrainingProgram:
             raise CheckFailed(None)  # an input may carry a forward-mode tangent
         call = _Call(self, inputs)
         try:
-            results = Compiled.apply(call, inputs, *[inputs[at] for at in self.with_gradient])  # type: ignore[no-untyped-call]
+            results = Compiled.apply(call, inputs, *[inputs[at] for at in self.with_gradient])
         except Exception:
             if call.random_state is not None:
                 torch.default_generator.set_state(call.random_state)  # the call will be made again

@@ -20,15 +20,18 @@ from lampwork.capture.recorder import tensors_in
 from lampwork.capture.trace import Graph, Unsupported, Value
 from lampwork.errors import CheckFailed
 
+_weakly: Any = torch._C._WeakTensorRef  # type: ignore[attr-defined]
+
 
 def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     """Runs one operator so that autograd follows it if and only if it did in eager."""
     op: Any = node.target
-    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+    operands: Any = fx.map_arg((node.args, node.kwargs), value_of)
+    args, kwargs = operands
     if node.meta.get("untracked"):
         with torch.no_grad():
             result = op(*args, **kwargs)
-        return fx.node.map_aggregate(result, torch.detach) if is_view(node) else result
+        return fx.node.map_aggregate(result, torch.detach) if is_view(node) else result  # type: ignore[arg-type]
     if op is aten.copy.default:  # which has no derivative of its own
         spec = node.meta["spec"]
         return args[0].new_empty_strided(spec.shape, spec.strides).copy_(args[0]).copy_(args[1])
@@ -69,7 +72,7 @@ def gradients_of(
     """`torch.autograd.grad`, whose checks would import SymPy. With `again` the gradients can be differentiated."""
     engine: Any = torch.autograd.Variable._execution_engine
     with torch._C._DisableAutocast():
-        return engine.run_backward(  # type: ignore[no-any-return]
+        return engine.run_backward(
             tuple(results), tuple(tangents), again, again, tuple(inputs), allow_unreachable=True, accumulate_grad=False
         )
 
@@ -141,15 +144,16 @@ class _Replay:
         if node.meta.get("needs_no_history") and value.requires_grad:
             raise Unsupported("it writes to a tensor that requires grad, in a way that autograd doesn't follow")
         if isinstance(value, torch.Tensor):
-            self._nodes[value._cdata] = node, torch._C._WeakTensorRef(value)
+            self._nodes[value._cdata] = node, _weakly(value)
         for tensor in tensors_in(value):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata["origin"] = node.meta.get("origin")
+            derivative: Any = tensor.grad_fn
+            if derivative is not None:
+                derivative.metadata["origin"] = node.meta.get("origin")
         return value
 
     def pack(self, tensor: torch.Tensor) -> tuple[int, Any, torch.Tensor | None]:
         """Only positions and masks must keep their values, so this holds far less than a real step does."""
-        return tensor._cdata, torch._C._WeakTensorRef(tensor), None if tensor.is_floating_point() else tensor
+        return tensor._cdata, _weakly(tensor), None if tensor.is_floating_point() else tensor
 
     def unpack(self, packed: tuple[int, Any, torch.Tensor | None]) -> torch.Tensor:
         address, _, tensor = packed
@@ -193,5 +197,5 @@ class _Replay:
 
     def _origin(self) -> Any:
         """A backward operator belongs to the line of the operator that it differentiates."""
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         return None if node is None else node.metadata.get("origin")

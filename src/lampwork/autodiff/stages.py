@@ -70,7 +70,7 @@ def raising_as_eager(program: Program | None, graph: Any) -> Program:
 
     @functools.cache
     def in_pytorch() -> Program:
-        return graph.to_module() if isinstance(graph, Graph) else graph  # type: ignore[no-any-return]
+        return graph.to_module() if isinstance(graph, Graph) else graph
 
     def run(*inputs: Any) -> Sequence[Any]:
         if program is not None:

@@ -39,7 +39,7 @@ class Watched:
                 LampworkWarning,
                 stacklevel=2,
             )
-        return twin  # type: ignore[no-any-return]
+        return twin
 
     def _hooks(self) -> list[Callable[..., Any]]:
         """FSDP hooks every result, only to learn that the backward pass has begun, which any one of them tells it."""

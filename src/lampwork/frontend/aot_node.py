@@ -68,7 +68,7 @@ def require_differentiable_gradients() -> None:
 
 
 def _current_call() -> _Call | None:
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     return None if node is None else node.metadata.get(_KEY)
 
 

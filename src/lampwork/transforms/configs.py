@@ -30,7 +30,7 @@ def make_config(config_class: type, values: Mapping[str, Any]) -> Any:
         if key not in fields:
             raise unknown("key", key, fields)
     for name, field in fields.items():
-        if name not in values and field.default is field.default_factory is dataclasses.MISSING:  # type: ignore[comparison-overlap]
+        if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise SettingsError(f"the key {name!r} is missing")
     try:
         hints = typing.get_type_hints(config_class)
