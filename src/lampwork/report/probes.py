@@ -15,7 +15,7 @@ import torch
 
 from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.frame import KERNEL_PARAMETERS
-from lampwork.codegen.cpu.protocol import AFTER_BARRIER, ALONE
+from lampwork.codegen.cpu.protocol import AFTER_BARRIER, ALONE, FIRST_TENSOR_WORD, ZERO_NUMBER
 from lampwork.codegen.cpu.target import host_target
 from lampwork.codegen.cpu.values import I32, I64, POINTER, VOID
 from lampwork.runtime.code_store import digest, load_kernels
@@ -23,14 +23,12 @@ from lampwork.runtime.loader import Function
 from lampwork.runtime.native import NativeProgram, Runner
 from lampwork.runtime.plan import Step
 
-# In the launcher's table an argument is a word plus a number. These are where the tensors start, and the number 0.
-_FIRST_TENSOR_WORD, _ZERO_NUMBER = 2, 2
 _Event = torch._C._profiler._RecordFunctionFast
 _Callback = ctypes.CFUNCTYPE(None)
 
 
 def tensor_argument(position: int) -> tuple[int, int]:
-    return _FIRST_TENSOR_WORD + position, _ZERO_NUMBER
+    return FIRST_TENSOR_WORD + position, ZERO_NUMBER
 
 
 @functools.cache

@@ -15,9 +15,6 @@ from lampwork.schedule.kernels import Launch
 # In operations on single elements. Less is done before other threads could hear of it.
 _WORK_WORTH_SHARING = 1 << 15
 
-_ZERO_WORD, _ARENA_WORD, _FIRST_TENSOR_WORD = range(3)
-_ZERO_NUMBER, _FIRST_SLOT_NUMBER = 2, 3  # after the launcher's own two
-
 
 def make_plan(scheduled: Sequence[Launch | Gate], names: Sequence[str | None]) -> Plan:
     """`names` has the name of each launch's function, and None for each gate."""
@@ -35,18 +32,18 @@ def make_plan(scheduled: Sequence[Launch | Gate], names: Sequence[str | None]) -
     used = {(buffer.home, buffer.position) for touch in touches for buffer in touch.buffers}
     inputs, outputs = (sorted(position for h, position in used if h is home) for home in (Home.INPUT, Home.OUTPUT))
     tensors = [(Home.INPUT, position) for position in inputs] + [(Home.OUTPUT, position) for position in outputs]
-    word_of = {tensor: word for word, tensor in enumerate(tensors, start=_FIRST_TENSOR_WORD)}
+    word_of = {tensor: word for word, tensor in enumerate(tensors, start=protocol.FIRST_TENSOR_WORD)}
 
     def locate(buffer: Buffer) -> tuple[int, int]:
         if buffer.home is Home.ARENA:
-            return _ARENA_WORD, _FIRST_SLOT_NUMBER + slot_of[buffer]
-        return word_of[buffer.home, buffer.position], _ZERO_NUMBER
+            return protocol.ARENA_WORD, protocol.FIRST_SLOT_NUMBER + slot_of[buffer]
+        return word_of[buffer.home, buffer.position], protocol.ZERO_NUMBER
 
     steps, since_barrier = [], 0
     for step, name, touch, barrier in zip(scheduled, names, touches, memory.find_barriers(touches, slot_of)):
         arguments = [word for buffer in touch.buffers for word in locate(buffer)]
         for size in step.kernel.sizes if isinstance(step, Launch) else ():
-            arguments += _ZERO_WORD, _FIRST_SLOT_NUMBER + len(slots) + sizes.index(size)
+            arguments += protocol.ZERO_WORD, protocol.FIRST_SLOT_NUMBER + len(slots) + sizes.index(size)
         flags = protocol.AFTER_BARRIER * barrier + protocol.ALONE * touch.alone
         if barrier:
             flags, since_barrier = flags + (min(since_barrier, 1 << 48) << protocol.WORK_SHIFT), 0

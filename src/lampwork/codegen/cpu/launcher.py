@@ -29,7 +29,6 @@ from lampwork.codegen.cpu.protocol import (
     AFTER_BARRIER,
     ALONE,
     ARENA,
-    ARENA_HEADER_BYTES,  # noqa: F401
     FIRST_WORD,
     NUMBERS,
     SCRATCH_START,

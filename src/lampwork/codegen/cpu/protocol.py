@@ -2,6 +2,8 @@
 
 TABLE, NUMBERS, THREADS, FIRST_WORD, ARENA = range(5)  # words of a call
 SCRATCH_START, SCRATCH_STRIDE = range(2)  # of the numbers
+ZERO_WORD, ARENA_WORD, FIRST_TENSOR_WORD = range(3)  # counted from FIRST_WORD, as the table does
+ZERO_NUMBER, FIRST_SLOT_NUMBER = 2, 3
 AFTER_BARRIER, ALONE = 1, 2  # flags of a step
 WORK_SHIFT = 2  # the higher bits of the flags hold the work done between the last barrier and the step's own
 
