@@ -418,4 +418,5 @@ def test_a_language_model_gives_its_cache_as_records(tmp_path):
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(20, (1, 5))
     result, expected = lampwork.load(saved(tmp_path, model, (ids,)))(ids.flip(1)), model(ids.flip(1))
     torch.testing.assert_close(result.logits, expected.logits)
-    torch.testing.assert_close(result.past_key_values.layers[0]["keys"], expected.past_key_values.layers[0].keys)
+    assert list(result) == list(expected.keys())
+    torch.testing.assert_close(result[1].layers[0]["keys"], expected[1].layers[0].keys)
