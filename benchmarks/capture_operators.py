@@ -4,7 +4,8 @@ usage: python benchmarks/capture_operators.py [--dynamic] [--samples N] [--shard
 
 It looks for C code that reads or writes a tensor behind the recorder's back. With --dynamic the sizes change too,
 together and one at a time, which tests the shape rules and their guards. The graph runs in PyTorch, where each
-node's spec is compared with its value, so any difference from eager is the capture's. It needs the `expecttest` package.
+node's spec is compared with its value, so any difference from eager is the capture's.
+It needs the `expecttest` package.
 """
 
 import argparse

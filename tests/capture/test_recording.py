@@ -339,3 +339,9 @@ def test_autograd_notices_a_compiled_write_to_a_saved_tensor():
     fast(saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_pytree_functions(agrees):
+    from torch.utils._pytree import tree_map_only
+
+    agrees(lambda x: tree_map_only(torch.Tensor, torch.sin, {"x": [x, 1]}), (torch.randn(3),))

@@ -1,5 +1,6 @@
 """The route through Dynamo and AOTAutograd."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -143,3 +144,28 @@ def test_a_compiled_function_inside_torch_compile():
 def test_options_reach_the_back_end():
     with pytest.raises(Exception, match="did you mean 'target'"):
         through_torch(lambda x: x + 1, options={"targt": "neon"})(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_operator_that_dynamo_cannot_trace_runs_in_pytorch_or_breaks_the_graph():
+    x = torch.randn(3, 5, requires_grad=True)
+    fast = through_lampwork(lambda x: torch.cov(x))
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (fast, torch.cov)))
+    with pytest.raises(lampwork.GraphBreakError):
+        through_lampwork(lambda x: torch.cov(x), fullgraph=True)(x)
+
+
+@both_routes
+def test_reset_forgets_which_sizes_varied(compile_with_dynamo):
+    def defined_afresh():
+        exec("def function(x): return x + 1", scope := {"__name__": __name__})
+        return compile_with_dynamo(scope.pop("function"))
+
+    first = defined_afresh()
+    first(torch.ones(2)), first(torch.ones(3))
+    del first
+    gc.collect()
+    lampwork.reset()
+    second = defined_afresh()
+    second(torch.ones(4))
+    assert [version.dynamic for version in lampwork.versions(second)] == [False]

@@ -252,10 +252,17 @@ def _get_static(vm: Interpreter, getter: Any, descriptor: Any, /, *args: Any) ->
     return vm.ledger.read_slot(descriptor, vars(staticmethod)["__func__"])
 
 
+def is_alias_class(function: Any) -> bool:
+    """One of those that make `list[int]` or `Callable[[T], T]`, as the annotations of a nested function do."""
+    is_alias = type(function) is type and issubclass(function, types.GenericAlias)
+    return is_alias and function.__module__ in ("types", "collections.abc")
+
+
 @model(classmethod.__get__)
 def _get_class_method(vm: Interpreter, getter: Any, descriptor: Any, /, *args: Any) -> Any:
     function = vm.ledger.read_slot(descriptor, vars(classmethod)["__func__"])
-    return getter(descriptor, *args) if type(function) in _BINDING_ONLY else vm.opaque(getter, descriptor, *args)
+    only_binds = type(function) in _BINDING_ONLY or is_alias_class(function)
+    return getter(descriptor, *args) if only_binds else vm.opaque(getter, descriptor, *args)
 
 
 @model(types.MemberDescriptorType.__get__, types.GetSetDescriptorType.__get__)

@@ -32,7 +32,7 @@ def family_model(vm: VM, function: Any) -> Model | None:
         is_constructor = function.__name__ == "__new__" and isinstance(function.__self__, type)
         return _new_blank if is_constructor and _is_builtin_exception(function.__self__) else None
     if type(function) not in _C_METHODS:
-        return None
+        return _only_storing if attributes.is_alias_class(function) else None
     cls, name = function.__objclass__, function.__name__
     if name in ("__getattribute__", "__setattr__", "__delattr__"):
         return attributes.attribute_model(function)
