@@ -91,5 +91,5 @@ def test_the_manual_states_the_same_bounds():
     rows = [
         [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in manual.splitlines() if line.startswith("| `")
     ]
-    stated = {(row[0], bits): cell for row in rows if len(row) == 5 for bits, cell in ((32, row[1]), (64, row[3]))}
+    stated = {(row[0], bits): cell for row in rows if len(row) == 3 for bits, cell in ((32, row[1]), (64, row[2]))}
     assert [float(stated[key]) for key in OURS] == [maths.FUNCTIONS[name].ulps[bits] for name, bits in OURS]
