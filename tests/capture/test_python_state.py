@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import random
+import types
 import warnings
 import weakref
 
@@ -296,3 +297,11 @@ def test_a_tangent_is_never_dropped():
             torch.testing.assert_close(tangent, x.cos())
     fast(x)
     assert [version.calls for version in lampwork.versions(fast)] == [2]
+
+
+def test_a_number_gives_way_to_a_tensor():
+    holders = [types.SimpleNamespace(shift=shift) for shift in (1, torch.ones(4), 2.5)]
+    fast = lampwork.compile(lambda x, holder: x + getattr(holder, "shift", 0))
+    for holder in holders * 2:
+        assert torch.equal(fast(X, holder), X + holder.shift)
+    assert [version.calls for version in lampwork.versions(fast)] == [1, 1, 1]

@@ -70,7 +70,13 @@ class TensorDomain(Domain):
         if not self.is_leaf(value):
             return False
         if is_ordinary(value) and not torch._C._functorch.is_functorch_wrapped_tensor(value):
-            self.inputs[source] = Input(value, self.recorder.add_input(value, self.tracer.input_spec(value, source)))
+            try:
+                spec = self.tracer.input_spec(value, source)
+            except Exception as error:  # or the user's `getattr` or `except` would take it for theirs
+                self.recorder.internal_error = error
+                self.vm.give_up("the capture failed")
+            else:
+                self.inputs[source] = Input(value, self.recorder.add_input(value, spec))
         else:
             self.vm.give_up(f"{as_written(source.spelled())} isn't an ordinary dense tensor")
         return True

@@ -180,10 +180,8 @@ class Dispatcher:
     def _explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if not self.shelf.versions:
             return "first call"
-        return (
-            self.shelf.nearest(args, kwargs).explain(self.function, args, kwargs)
-            or "the state that the call reads changed"
-        )
+        nearest = self.shelf.nearest(args, kwargs)
+        return nearest.explain(self.function, args, kwargs) or "the state that the call reads changed"
 
     def _can_use_symbols(self) -> bool:
         return not self.request.is_for_another_compiler and not (self._meets_gradients and torch.is_grad_enabled())

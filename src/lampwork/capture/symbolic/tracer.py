@@ -67,7 +67,8 @@ class Tracer:
     def input_spec(self, tensor: torch.Tensor, source: Source) -> TensorSpec:
         """Sizes 0 and 1 never become symbols, as they broadcast and are laid out differently from all others."""
         policy, spec = self.policy, spec_of(tensor)
-        earlier = [old for old in policy.history.observe(source.place(), spec) if len(old.shape) == len(spec.shape)]
+        seen = policy.history.observe(source.place(), spec)  # the place may have held a number
+        earlier = [old for old in seen if type(old) is TensorSpec and len(old.shape) == len(spec.shape)]
         marks = vars(tensor)
         free = {*marks.get("_dynamo_dynamic_indices", ()), *marks.get("_dynamo_weak_dynamic_indices", ())}
         free.update(dim % tensor.dim() for dim in self.marked.get(id(tensor), ()) if tensor.dim())
