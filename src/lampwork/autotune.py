@@ -37,8 +37,8 @@ def tune(graph: Graph, target: Target, program: NativeProgram) -> NativeProgram:
     """The program, with the winner behind each of its kernels' names."""
     key = digest(f"tuned for {thread_count()} threads\n{signature(graph)}", target)
     if (entry := DiskCache.default().get(key)) is not None:
-        names, _, plan = entry.partition(b"\n")
-        if tuned := _load(json.loads(names), Plan.decode(plan), target):
+        chosen, _, plan = entry.partition(b"\n")
+        if tuned := _load(json.loads(chosen), Plan.decode(plan), target):
             return tuned
 
     machines = [

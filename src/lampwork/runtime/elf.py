@@ -61,7 +61,7 @@ def link(objects: Iterable[bytes], resolve: Callable[[str], int]) -> tuple[Execu
     outside = image.relocate()
     memory = ExecutableMemory(len(image.content))
     for symbol, entry in image.entries.items():
-        address = resolve(symbol) if symbol in outside else memory.address + symbol  # type: ignore[arg-type,operator]
+        address = resolve(symbol) if symbol in outside else memory.address + symbol  # type: ignore[operator]
         struct.pack_into("<Q", image.content, entry + _ENTRY_BYTES // 2, address)
     memory.seal(image.content)
     return memory, {name: memory.address + place for name, place in image.functions.items()}

@@ -43,6 +43,3 @@ def shared_buffers(groups: list[Group]) -> set[Buffer]:
     owner: dict[Buffer, Group] = {}
     touches = [(b, group) for group in groups for b in (*group.written(), *[e.buffer for e in group.loaded()])]
     return {buffer for buffer, group in touches if owner.setdefault(buffer, group) is not group}
-
-
-_shared_buffers = shared_buffers

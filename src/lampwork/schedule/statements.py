@@ -168,7 +168,7 @@ class _Writer:
             self._groups.append(self._assignment(weight, filters))
         read_weight = partial(Element, filters) if filters else partial(self._read, weight)
         stored = self._buffers.get(weight.args[0]) if isinstance(weight.op, ir.Cast) and not filters else filters
-        group = ConvolutionWriter(node, op, buffer, read_image, read_weight, stored and stored.strides).group()
+        group = ConvolutionWriter(node, op, buffer, read_image, read_weight, stored.strides if stored else None).group()
         group.origins = self._take_origins()
         return group
 
