@@ -105,7 +105,9 @@ def test_a_result_that_overlaps_itself_is_not_ours():
     assert outline(reference) == "empty_strided"
 
 
-@pytest.mark.parametrize("x", [torch.rand(3, dtype=torch.complex64), torch.rand(3, device="meta")], ids=str)
+@pytest.mark.parametrize(
+    "x", [torch.rand(3, dtype=torch.complex64), torch.rand(3, device="meta")], ids=["complex", "meta"]
+)
 def test_other_types_and_devices_stay_in_pytorch(x):
     reference = written_by_hand(lambda call, x: (call(aten.neg.default, x),), x.new_empty(3))
     assert outline(reference) == "neg"

@@ -35,7 +35,6 @@ def test_precision(name, given):
         (F.linear, "addmm mm"),
         ("aten.layer_norm.default", "native_layer_norm"),
     ],
-    ids=str,
 )
 def test_operators(given, names):
     chosen = Settings(torch_executed_ops=[given])
