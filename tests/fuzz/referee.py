@@ -33,7 +33,7 @@ def run_shaken(program, sizes, call):
     scope = NAMESPACE | {spec.name: tensor for spec, tensor in zip(program.inputs, tensors)}
     for statement in program.statements:
         result = scope[statement.target] = eval(statement.expression, scope)
-        if not result.is_floating_point():
+        if not result.is_floating_point() or not result.numel():  # float64 refuses some empty convolutions
             continue
         # In place, so that strides and aliasing stay as they were.
         if statement.freedom is Freedom.SIGN_OF_ZERO:
