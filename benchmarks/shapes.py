@@ -62,8 +62,12 @@ def encode(options):
     fast = lampwork.compile(model)
     for label in ("first pass, compiling counted", "second pass"):
         generator.shuffle(texts)
-        (eager, expected), (ours, got) = (timed(m.encode, texts, convert_to_tensor=True) for m in (model, fast))
-        ratio, error = eager / ours, error_of(got, expected)
+        eager = ours = error = 0.0
+        for first in range(0, len(texts), 320):  # in turns, since the machine's speed drifts
+            part = texts[first : first + 320]
+            (theirs, expected), (own, got) = (timed(m.encode, part, convert_to_tensor=True) for m in (model, fast))
+            eager, ours, error = eager + theirs, ours + own, max(error, error_of(got, expected))
+        ratio = eager / ours
         print(f"{label}: eager {eager:.1f} s, Lampwork {ours:.1f} s, {ratio:.2f}x; error {error:.1e}", flush=True)
     print(lampwork.versions(fast))
 
