@@ -1,6 +1,6 @@
 """Turns a sweep's journal into the record of known gaps, and that record into docs/coverage.md.
 
-python tests/opinfo/coverage_page.py build/opinfo.jsonl "every sample"
+python tests/opinfo/coverage_page.py build/opinfo.jsonl
 """
 
 import json
@@ -30,24 +30,24 @@ and `lampwork.versions(compiled)` lists it under `torch_ops`. `LAMPWORK_LOGS=gra
 
 ## Measured
 
-PyTorch {torch}'s OpInfo and ModuleInfo databases, run through `lampwork.compile`:
-{extent}.
-An entry is *compiled* if on every sample a program ran with no computing operator left to PyTorch.
+PyTorch {torch}'s OpInfo and ModuleInfo databases, run through `lampwork.compile`. An entry is *compiled* if on every
+sample a program ran with no computing operator left to PyTorch. Every other sample has its tensors made
+non-contiguous. An entry with more samples than the limit had that many run, in a seeded order.
 
-| Type | Operators | Compiled | Modules | Compiled | Samples | Entries that disagree |
-|---|--:|--:|--:|--:|--:|--:|
+| Type | Operators | Compiled | Modules | Compiled | Samples run | Limit for an entry | Entries that disagree |
+|---|--:|--:|--:|--:|--:|--:|--:|
 {totals}
 
 Each sample is compared with eager on its first call, then on new values, and, if it compiled, with NaN, infinities,
 zeros and bad indices mixed in. Values, types, strides, aliasing, writes to inputs and the type of any error must
 agree. Where values differ by more than a few roundings, float64 is the referee: our error may be at most four times
-eager's, plus four roundings at the size of the largest result or of one.
+eager's on those inputs or on four nearby ones, plus four roundings at the size of the largest result or of one.
 `gradients` is float32 with a backward pass; `errors` are the inputs that must raise.
 
 ```sh
 python tests/opinfo/sweep.py                  # every sample; resumes from build/opinfo.jsonl
 python tests/opinfo/sweep.py --only conv --dtypes float16 --samples 8 --journal build/conv.jsonl
-python tests/opinfo/coverage_page.py build/opinfo.jsonl "every sample"    # rewrites this page
+python tests/opinfo/coverage_page.py build/opinfo.jsonl    # rewrites this page
 ```
 """
 
@@ -60,13 +60,16 @@ ALLOWANCE_TITLES = {
 }
 
 
-def measure(verdicts, extent):
+def measure(verdicts):
     totals, left, disagree = {}, defaultdict(lambda: {"types": [], "left": []}), defaultdict(list)
     for dtype in [*DTYPES, GRADIENTS, ERRORS]:
         group = sorted((verdict for verdict in verdicts if verdict.dtype == dtype), key=lambda verdict: verdict.name)
         kinds = [[v for v in group if v.name.startswith("module.") == is_module] for is_module in (False, True)]
         counts = [count for kind in kinds for count in (len(kind), sum(verdict.is_native for verdict in kind))]
-        totals[dtype] = [*counts, sum(v.samples for v in group), sum(bool(v.failures) for v in group)]
+        extents = [(verdict.tried, verdict.available) for verdict in group]
+        run, whole = sum(map(min, extents)), sum(samples for _, samples in extents)
+        limit = min((tried for tried, samples in extents if tried < samples), default=None)
+        totals[dtype] = [*counts, run, whole, limit, sum(bool(v.failures) for v in group)]
         for verdict in group:
             if verdict.failures:
                 disagree[verdict.name].append(dtype)
@@ -77,7 +80,6 @@ def measure(verdicts, extent):
     version = torch.__version__.split("+")[0]
     return {
         "torch": version,
-        "extent": extent,
         "totals": totals,
         "disagree": disagree,
         "gaps": dict(sorted(left.items())),
@@ -99,9 +101,10 @@ def _row(*cells):
     return f"| {' | '.join(str(cell).replace('|', chr(92) + '|') for cell in cells)} |"
 
 
-def _total(dtype, operators, compiled, modules, compiled_modules, samples, failed):
+def _total(dtype, operators, compiled, modules, compiled_modules, run, whole, limit, failed):
     share = "" if dtype == ERRORS or not operators else f"{compiled} ({compiled / operators:.0%})"
-    return _row(dtype, operators, share, modules or "", compiled_modules if modules else "", samples, failed)
+    extent = f"{run:,} of {whole:,}", limit or "none"
+    return _row(dtype, operators, share, modules or "", compiled_modules if modules else "", *extent, failed)
 
 
 def render(measured):
@@ -127,7 +130,7 @@ def render(measured):
 
 
 if __name__ == "__main__":
-    journal, extent = sys.argv[1:]
-    measured = measure(read_journal(Path(journal)).values(), extent)
+    [journal] = sys.argv[1:]
+    measured = measure(read_journal(Path(journal)).values())
     gaps.MEASURED.write_text(to_json(measured))
     PAGE.write_text(render(measured))

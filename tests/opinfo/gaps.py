@@ -37,25 +37,16 @@ ALLOWANCES = {
     ],
     "either_zero": [
         (r".*softshrink", "Eager's vector code gives a positive zero, and its scalar code keeps the input's sign."),
+        (
+            r"f(max|min)|(max|min)(imum|.binary)|clamp_(max|min)",
+            "Which of two equal zeros eager picks depends on the type, or on the vector lane.",
+        ),
     ],
 }
 
 
 # Disagreements that stand, and what differs. The sweep still reports them.
-FAULTS = {
-    **dict.fromkeys(
-        ["_native_batch_norm_legit", "_batch_norm_with_update"],
-        "Called directly, these go through Dynamo, which predicts other strides than eager's for a permuted input.",
-    ),
-    **dict.fromkeys(
-        ["quantile", "nanquantile"],
-        "A tensor `q` outside [0, 1] gives a result and not an error: PyTorch skips that check while it is recorded.",
-    ),
-    **dict.fromkeys(
-        ["nn.functional.embedding", "nn.functional.max_unpool3d", "nn.functional.max_unpool3d.grad"],
-        "Where eager's backward pass raises, Dynamo raises during the forward call, with an error type of its own.",
-    ),
-}
+FAULTS = {}
 
 
 def is_known(name, dtype):
