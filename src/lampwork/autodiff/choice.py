@@ -42,6 +42,8 @@ _SEARCH_STEPS = 16
 # Equal layers would all change at one price, so their costs are spread over this range, for finer steps.
 _SPREAD = 0.1
 _TRANSIENT_PRICE = 1e6
+# While a segment is held, so are some of its gradients and the values that pass between its kernels.
+_WITH_GRADIENTS = 1.5
 _RESOLUTION = 1024  # capacities are integers
 
 
@@ -79,7 +81,11 @@ def choose(joint: Joint, budget: Budget) -> Choice:
     problem.divide(fastest)
     best = problem.solve(2.0**_HIGHEST_PRICE_BITS)
     if best.bytes > limit:
-        return problem.restoring(best, limit)
+        # The checkpoints won't all be saved now, so their number is free to serve the peak alone.
+        problem = _Problem(joint)
+        problem.divide(fastest, _WITH_GRADIENTS)
+        best = problem.solve(2.0**_HIGHEST_PRICE_BITS)
+        return best if best.bytes <= limit else problem.restoring(best, limit)
     low, high = 0.0, float(_HIGHEST_PRICE_BITS)
     for _ in range(_SEARCH_STEPS):
         middle = (low + high) / 2
@@ -125,11 +131,12 @@ class _Problem:
         """As `torch.utils.checkpoint` does. Autograd raises if one has been overwritten."""
         self.exposed = {node for node in self.exposed if node.op != "placeholder"} | self.written
 
-    def divide(self, fastest: Choice) -> None:
-        """Sets the checkpoints."""
+    def divide(self, fastest: Choice, weight: float = 1.0) -> None:
+        """Sets the checkpoints. `weight` is what a byte within a segment counts for, against a byte of a checkpoint."""
         self._trust_inputs()
         lifetimes = Lifetimes(self.forward)
-        places = lifetimes.divide({at: bytes_of(node) for node, at in lifetimes.born.items() if node in fastest.saved})
+        saved = {at: bytes_of(node) for node, at in lifetimes.born.items() if node in fastest.saved}
+        places = lifetimes.divide({at: int(size * weight) for at, size in saved.items()})
         self.checkpoints.update(
             node
             for node in lifetimes.crossing(places)
