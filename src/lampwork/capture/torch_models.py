@@ -214,7 +214,8 @@ def _profiler_range(vm: VM, method: Any, scope: Any, /, *exception: Any) -> Any:
     return None if exception else scope
 
 
-@model(vars(torch.autograd.Function)["apply"].__func__, table=MODELS)
+# Written in Python up to torch 2.13, and in C from 2.14.
+@model(*(getattr(apply, "__func__", apply) for apply in members(torch.autograd.Function, "apply")), table=MODELS)
 def _apply_custom_function(vm: VM, method: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where no gradient is needed, a custom function is just its `forward`."""
     needs_gradients = any(isinstance(argument, torch.Tensor) and argument.requires_grad for argument in args)
