@@ -32,7 +32,7 @@ and `lampwork.versions(compiled)` lists it under `torch_ops`. `LAMPWORK_LOGS=gra
 
 PyTorch {torch}'s OpInfo and ModuleInfo databases, run through `lampwork.compile`. An entry is *compiled* if on every
 sample a program ran with no computing operator left to PyTorch. Every other sample has its tensors made
-non-contiguous. An entry with more samples than the limit had that many run, in a seeded order.
+non-contiguous. The sweep is not complete where there is a limit: a larger entry had at least that many run.
 
 | Type | Operators | Compiled | Modules | Compiled | Samples run | Limit for an entry | Entries that disagree |
 |---|--:|--:|--:|--:|--:|--:|--:|
