@@ -1,6 +1,7 @@
 """Every test runs on a kernel cache of the run's own, and sees Lampwork's internal errors instead of a fallback."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,12 @@ def private_cache(tmp_path_factory):
         patch.setenv("LAMPWORK_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
         patch.delenv("LAMPWORK_DISABLE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interrupts_raise():
+    """A shell's background job starts with Ctrl-C ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,13 @@
 """A seeded slice of the fuzzer, and proof that it notices faults. `python -m fuzz` is the long run."""
 
-import ctypes
 import signal
 from contextlib import closing
 
 import pytest
-import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from fuzz.fences import fenced_copy
+from fuzz.fence_probe import read_at
 from fuzz.program import Freedom, Input, Program, Statement, make_inputs
 from fuzz.referee import disagreement
 from fuzz.shrink import shrink
@@ -66,12 +64,6 @@ def test_the_referee_allows_rounding_and_nothing_else(damage, kind):
     results = PROGRAM.function()(*tensors) + buffers
     damage(results)
     assert Outcome(disagreement(PROGRAM, 0, 0, results)).kind == kind
-
-
-def read_at(offset):
-    tensor = fenced_copy(torch.ones(5), at_end=offset > 0)
-    ctypes.string_at(tensor.data_ptr() + offset, 1)
-    return Outcome()
 
 
 @pytest.mark.parametrize(("inside", "outside"), [(19, 20), (0, -1)])
