@@ -10,6 +10,7 @@ from lampwork.ir.loops import (
     Buffer,
     Constant,
     Core,
+    Depthwise,
     Element,
     Expr,
     Factor,
@@ -57,7 +58,8 @@ def _core(core: Core) -> list[str]:
             f"stream_along='{block.along}', panels={block.panels}"
             if isinstance(block, Streaming)
             else f"depth={block.depth}, panels={block.panels}, rows={block.rows}, band={block.band}, "
-            f"flip={block.flipped is not None}, prefetch_right={block.streams_right}",
+            f"flip={block.flipped is not None}, prefetch_right={block.streams_right}, "
+            f"prefetch_results={block.prefetches_results}",
         ]
     elif isinstance(core, Winograd):
         arguments = [
@@ -65,6 +67,13 @@ def _core(core: Core) -> list[str]:
             f"image={_over([core.channel, core.row, core.column], core.image)}",
             f"channels_last={core.channels_last}, channels={core.blocking.channels}, "
             f"panels={core.blocking.panels}, rows={core.blocking.rows}",
+        ]
+    elif isinstance(core, Depthwise):
+        arguments = [
+            f"weight={_over(core.taps, core.weight)}",
+            f"image={_over([core.taps[0], core.row, core.column], core.image)}",
+            f"stride={core.stride}, dilation={core.dilation}, rows={core.blocking.rows}, "
+            f"prefetch={core.blocking.prefetches}",
         ]
     else:
         arguments = [
@@ -75,7 +84,7 @@ def _core(core: Core) -> list[str]:
             f"op={core.op}",
             f"keys={core.blocking.keys}, skips_hidden={core.blocking.skips_hidden}",
         ]
-    function = {Product: "tiled_product", Winograd: "winograd"}.get(type(core), "attention")
+    function = {Product: "tiled_product", Winograd: "winograd", Depthwise: "depthwise"}.get(type(core), "attention")
     return [f"result = {function}(", *[f"    {argument}," for argument in arguments], ")"]
 
 

@@ -241,6 +241,7 @@ class Blocking:
     sums: Buffer
     flipped: Buffer | None  # a band of sums transposed, for statements whose buffers lie along the rows
     streams_right: bool  # the right operand comes from main memory, so its next block is worth prefetching
+    prefetches_results: bool  # they are too many to be in the cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -373,7 +374,49 @@ class Winograd:
         return replace(self, image=change(self.image), weight=self.weight.rewritten(change))
 
 
-Core: TypeAlias = "Product | Attend | Winograd"
+@dataclass(frozen=True, slots=True)
+class DepthwiseBlocking:
+    rows: int  # of results, in a band
+    prefetches: bool  # the same band of the next plane
+
+
+@dataclass(frozen=True, slots=True)
+class Depthwise:
+    """A convolution with one channel for each filter, vectorised along `x`.
+
+    `image` is over the batch, the first of the `taps`, and a `row` and `column` of the padded image. It is zero for a
+    good way past the last of each. `weight` is over the batch and the taps. Strides and dilations are along y and x.
+    """
+
+    batch: tuple[Axis, ...]  # with the results' third dimension, if they have one
+    y: Axis
+    x: Axis
+    taps: tuple[Axis, Axis, Axis]
+    row: Axis
+    column: Axis
+    image: Expr
+    weight: Expr
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    blocking: DepthwiseBlocking | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.batch, self.y, self.x)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.weight, self.image
+
+    @property
+    def work(self) -> Index:
+        return product([axis.extent for axis in (*self.axes, *self.taps)])
+
+    def rewritten(self, change: Rewrite) -> Depthwise:
+        return replace(self, image=change(self.image), weight=change(self.weight))
+
+
+Core: TypeAlias = "Product | Attend | Winograd | Depthwise"
 
 
 # Kernels

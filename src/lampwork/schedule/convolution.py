@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lampwork.ir import graph as ir
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Shape
-from lampwork.ir.index import Axis, Index, dense_strides, estimate, flatten, product, unflatten
+from lampwork.ir.index import Axis, Index, estimate, product, unflatten
 from lampwork.ir.loops import (
     Apply,
     Buffer,
     Constant,
     CoreResult,
+    Depthwise,
     Element,
     Expr,
     Factor,
-    Home,
     Product,
     Statement,
     Winograd,
@@ -30,7 +28,7 @@ from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 _FEWEST_TILED_FILTERS = 3  # in a group; with fewer, a register tile would be mostly empty
 _SMALL_IMAGE = 128  # positions; the last panel of each image would waste too much
 _FEWEST_TRANSFORMED_CHANNELS, _FEWEST_TRANSFORMED_PIXELS = 16, 32  # with fewer, the transforms cost what they save
-_FEWEST_PLANES, _LARGEST_PLANE, _MOST_TAPS = 8, 1 << 16, 81
+_MOST_TAPS, _LONGEST_STRIDE, _WIDEST_VECTOR = 81, 4, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +45,7 @@ class ConvolutionWriter:
             return self._by_winograd()
         if estimate(self._filters) >= _FEWEST_TILED_FILTERS:
             return self._as_product()
-        channels, *window = self._depth
-        planes, plane = (estimate(product(sizes)) for sizes in (self.node.shape[:2], self.node.args[0].shape[2:]))
-        taps = product(window)
-        unrolls = channels == 1 and isinstance(taps, int) and max(2, math.prod(self.op.stride)) <= taps <= _MOST_TAPS
-        return (
-            self._plane_by_plane()
-            if unrolls and planes >= _FEWEST_PLANES and plane <= _LARGEST_PLANE
-            else self._as_sum()
-        )
+        return self._as_depthwise() if self._suits_depthwise() else self._as_sum()
 
     @property
     def _filters(self) -> Index:
@@ -128,40 +118,32 @@ class ConvolutionWriter:
             moving(core.axes), [Statement(Element(self.result, at(core.axes)), CoreResult(DType.float32))], core
         )
 
-    def _plane_by_plane(self) -> Group:
-        """Depthwise: each plane is copied with its padding, after which every tap is a shift of one long row.
+    def _suits_depthwise(self) -> bool:
+        channels, *window = self._depth
+        taps = product(window)
+        unrolls = isinstance(taps, int) and 2 <= taps <= _MOST_TAPS and self.op.stride[-1] <= _LONGEST_STRIDE
+        return channels == 1 and len(window) <= 3 and unrolls
 
-        A strided plane is copied as one smaller plane for each phase of the stride. Positions in the padding are
-        computed too, and dropped, which costs less than masks would and lets vectors run on from row to row.
-        """
-        op, dtype, space, window = self.op, self.node.dtype, self.node.shape[2:], self._depth[1:]
-        outer = named_axes("i", [self.node.shape[0], op.groups, self._filters])
-        sample, group, filter_ = at(outer)
-        channel = group * self._filters + filter_
-        plane = [
-            size + (taps - 1) * gap // stride for size, taps, gap, stride in zip(space, window, op.dilation, op.stride)
-        ]
-        pitches, phase_pitches = dense_strides(plane), dense_strides(op.stride)
-        copy = Buffer((product(op.stride), product(plane)), dtype, Home.SCRATCH, (product(plane), 1))
-        sums = Buffer((1 + flatten(tuple([size - 1 for size in space]), pitches),), dtype, Home.SCRATCH, (1,))
-
-        phase, place = named_axes("p", op.stride), named_axes("q", plane)
-        source = self._padded(sample, group, [y * stride + r for y, stride, r in zip(at(place), op.stride, at(phase))])
-        copied = Element(copy, (flatten(at(phase), phase_pitches), flatten(at(place), pitches)))
-        copying = Statement(copied, source, moving(phase + place))
-
-        row = named_axes("r", sums.shape)
-        total: Expr = Constant(0.0, dtype)
-        for tap in itertools.product(*[range(estimate(taps)) for taps in window]):
-            shifts, phases = zip(*[divmod(t * gap, stride) for t, gap, stride in zip(tap, op.dilation, op.stride)])
-            shifted = Element(copy, (flatten(phases, phase_pitches), at(row)[0] + flatten(shifts, pitches)))
-            total = Apply("fma", (shifted, self.weight((channel, 0, *tap)), total), dtype)
-        summing = Statement(Element(sums, at(row)), total, moving(row))
-
-        position = named_axes("j", space)
-        kept = Element(sums, (flatten(at(position), pitches),))
-        keeping = Statement(Element(self.result, (sample, channel, *at(position))), kept, moving(position))
-        return Group(moving(outer), [copying, summing, keeping])
+    def _as_depthwise(self) -> Group:
+        """In three dimensions, of which the first may have one position and one tap."""
+        op, missing = self.op, 5 - len(self.node.shape)
+        space, window, stride, dilation = (
+            (1,) * missing + tuple(sizes) for sizes in (self.node.shape[2:], self._depth[1:], op.stride, op.dilation)
+        )
+        batch = named_axes("i", [self.node.shape[0], op.groups, self._filters, space[0]])
+        y, x, (layer, down, across) = Axis("y", space[1]), Axis("x", space[2]), named_axes("t", window)
+        row, column = (
+            Axis(name, (space[dim] + margin) * stride[dim] + 2 * window[dim] * dilation[dim])
+            for name, dim, margin in (("row", 1, 0), ("column", 2, _WIDEST_VECTOR))
+        )
+        sample, group, filter_, z = at(batch)
+        channel, tap = group * self._filters + filter_, at([layer, down, across])
+        image = self._padded(sample, group, (z * stride[0] + tap[0] * dilation[0], row, column)[missing:])
+        weight = self.weight((channel, 0, *tap[missing:]))
+        steps = (stride[1], stride[2]), (dilation[1], dilation[2])
+        core = Depthwise(moving(batch), y, x, (layer, down, across), row, column, image, weight, *steps)
+        result = Element(self.result, (sample, channel, *(z, *at([y, x]))[missing:]))
+        return Group(moving(core.axes), [Statement(result, CoreResult(self.node.dtype))], core)
 
     def _as_sum(self) -> Group:
         samples, _, *space = self.node.shape

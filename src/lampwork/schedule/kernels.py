@@ -12,6 +12,7 @@ from lampwork.ir.loops import (
     Blocking,
     Buffer,
     Core,
+    Depthwise,
     Element,
     Expr,
     Home,
@@ -65,7 +66,7 @@ def finish(
     core = core and core.rewritten(own.flatten)
     stages = [Stage(stage.loops, tuple([s.rewritten(own.flatten) for s in stage.statements])) for stage in stages]
     if core:
-        loops = Loops(core.axes, machine.panel_width(core.operands[0].dtype))
+        loops = Loops(core.axes, tiling.vector_width(core, machine))
     else:
         loops, stages = vectorise(*merge_axes(outer, stages), machine)
 
@@ -161,7 +162,7 @@ def _pieces(outer: Loops, stages: list[Stage]) -> int:
 
 
 def _scratch_of(core: Core | None) -> list[Buffer]:
-    if core is None:
+    if core is None or isinstance(core, Depthwise):
         return []
     assert core.blocking is not None
     buffers: list[Buffer | None] = [core.blocking.packed, core.blocking.sums]

@@ -27,7 +27,7 @@ from lampwork.ir.index import (
     terms_of,
     variables,
 )
-from lampwork.ir.loops import Buffer, Core, Element, Factor, Product, Winograd
+from lampwork.ir.loops import Buffer, Core, Depthwise, Element, Factor, Product, Winograd
 from lampwork.schedule.accesses import Access, accesses_in, accesses_of
 from lampwork.schedule.groups import Group, typical
 from lampwork.schedule.machine import CACHE_LINE
@@ -67,6 +67,10 @@ def _wishes_of(core: Core) -> Iterator[Wish]:
         # Threads that share out the rows each pack the same columns.
         yield from (Wish(access, (*core.batch, *core.depth, core.columns), 2) for access in accesses_in(core.right))
         yield from _wishes_of_factor(core.left, core.batch)
+        return
+    if isinstance(core, Depthwise):
+        loops = (*core.batch, core.taps[0], core.row, core.column)
+        yield from (Wish(access, loops, 4) for access in accesses_in(core.image))
         return
     if isinstance(core, Winograd):
         yield from (

@@ -20,6 +20,8 @@ from lampwork.ir.loops import (
     Blocking,
     Buffer,
     Core,
+    Depthwise,
+    DepthwiseBlocking,
     Element,
     Expr,
     Factor,
@@ -45,6 +47,7 @@ _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _BAND_ROWS = 48  # whole tiles and whole cache lines
 _FEWEST_SKIPPABLE_KEYS = 96
 _MOST_THIN_ROWS = 8
+_FEWEST_BAND_ROWS = 28
 
 
 def orient(group: Group, machine: Machine) -> None:
@@ -145,7 +148,17 @@ def block(core: Core, epilogue: Sequence[Statement], machine: Machine) -> Core:
     """Adds block sizes and scratch buffers to a core whose operands have their layouts."""
     if isinstance(core, Winograd):
         return _block_winograd(core, machine)
+    if isinstance(core, Depthwise):
+        return _block_depthwise(core, machine)
     return _block_product(core, epilogue, machine) if isinstance(core, Product) else _block_attention(core, machine)
+
+
+def vector_width(core: Core, machine: Machine) -> int:
+    dtype = core.operands[0].dtype
+    if not isinstance(core, Depthwise):
+        return machine.panel_width(dtype)
+    lanes = max(machine.vector_bytes, 32) // max(dtype.size, 4)
+    return min(lanes, 8) if _at_most(core.x.extent, 9) <= 8 else lanes
 
 
 def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machine) -> Product:
@@ -162,7 +175,10 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
         return replace(core, blocking=Streaming(along, panels, packed, _scratch((rows, panels * width), dtype)))
 
     # The packed block stays in the second-level cache while the left operand streams past it.
+    # It takes half, so that those rows and the results don't push it out; or more, if it is then the only block.
     budget = machine.l2_bytes * 3 // 4
+    if all_panels * typical(steps * taps) * panel_row_bytes > budget:
+        budget = machine.l2_bytes // 2
     copies = _copy_direction(core.left, estimate(core.left.depth.extent), machine) is not None
     deepest = budget // (min(all_panels, _MOST_PANELS if copies else _PANELS_PER_ROW_TILE) * panel_row_bytes)
     if streams := _streams(core.right, core, machine):
@@ -182,7 +198,9 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
         rows *= -(-most // rows)
     # The spare row keeps panels from starting in the same set of the cache.
     packed, sums = _scratch((panels, depth * taps + 1, width), dtype), _scratch((rows, panels * width), dtype)
-    return replace(core, left=left, blocking=Blocking(depth, panels, rows, band, packed, sums, flipped, streams))
+    is_large = typical(product([axis.extent for axis in core.axes])) * dtype.size > machine.l2_bytes // 2
+    blocking = Blocking(depth, panels, rows, band, packed, sums, flipped, streams, is_large and not flipped)
+    return replace(core, left=left, blocking=blocking)
 
 
 def _streams(operand: Expr, core: Product, machine: Machine) -> bool:
@@ -213,6 +231,15 @@ def _block_winograd(core: Winograd, machine: Machine) -> Winograd:
     weights, sums = _scratch((16, height, channels + 8), dtype), _scratch((16, height, panels * width), dtype)
     results = _scratch((rows, 2, (2 * panels + 1) * width), dtype)  # a last vector may read past its row
     return replace(core, blocking=WinogradBlocking(channels, panels, rows, packed, weights, sums, results))
+
+
+def _block_depthwise(core: Depthwise, machine: Machine) -> Depthwise:
+    # A band stays in the first-level cache from one strip to the next, but the rows around it are read twice.
+    row_bytes = typical(core.x.extent) * (1 + math.prod(core.stride)) * core.image.dtype.size
+    most = max(machine.l1_bytes // 2 // row_bytes, _FEWEST_BAND_ROWS * core.dilation[0])
+    all_bytes = row_bytes * typical(product([axis.extent for axis in (*core.batch, core.y)]))
+    prefetches = bool(core.batch) and all_bytes > machine.l2_bytes
+    return replace(core, blocking=DepthwiseBlocking(_even_block(core.y.extent, most, 1), prefetches))
 
 
 def _block_attention(core: Attend, machine: Machine) -> Attend:

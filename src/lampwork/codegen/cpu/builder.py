@@ -2,7 +2,7 @@
 
 No LLVM optimisation pass runs afterwards, which is most of why compiling is quick. The builder does the two that
 matter as it goes: an instruction without effects is shared with an equal earlier one, and is placed in the outermost
-loop that has all its operands. Nothing moves out of a branch.
+loop that has all its operands. Nothing moves out of a branch, unless it says so.
 """
 
 from __future__ import annotations
@@ -306,12 +306,13 @@ class Builder:
         self._close(head, inner, entered, f"br {again.value}, label %{head}, label %{head}.end", carry, initial)
 
     @contextmanager
-    def when(self, condition: Value, *, carry: Sequence[Cell] = ()) -> Iterator[None]:
+    def when(self, condition: Value, *, carry: Sequence[Cell] = (), hoists: bool = False) -> Iterator[None]:
+        """With `hoists`, instructions may move out: the condition must protect none that does not vary with it."""
         if condition.known:
             yield
             return
         head, initial = self._fresh("then"), [cell.value for cell in carry]
-        inner = _Scope(head, len(self._scopes))
+        inner = _Scope(head, self._scopes[-1].floor if hoists else len(self._scopes))
         self._scopes.append(inner)
         yield
         self._scopes.pop()

@@ -9,7 +9,9 @@ from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import F32, Value
 from lampwork.codegen.cpu.walks import Range, stretch, walk
 from lampwork.ir.dtypes import DType
-from lampwork.ir.loops import Buffer, CoreResult, Loops, Product
+from lampwork.ir.index import Axis, variables
+from lampwork.ir.loops import Buffer, CoreResult, Element, Kernel, Loops, Product
+from lampwork.schedule.accesses import lane_stride
 
 
 def run_epilogue(point: Point, result: Value) -> None:
@@ -18,6 +20,17 @@ def run_epilogue(point: Point, result: Value) -> None:
     point.stored[CoreResult(point.frame.kernel.core.operands[0].dtype)] = result
     for statement in stage.statements:
         assign(point, statement.stored, evaluate(point, statement.value))
+
+
+def written_and_read(kernel: Kernel, rows: Axis, columns: Axis) -> list[Element]:
+    """What the statements touch in memory for each result, in runs along the columns: what is worth prefetching."""
+    assert kernel.core is not None
+    found = []
+    for element in dict.fromkeys(e for s in kernel.stages[0].statements for e in (*s.loaded, s.stored)):
+        axes = {variable for variable in variables(element.offset) if isinstance(variable, Axis)}
+        if rows in axes and axes <= set(kernel.core.axes) and lane_stride(element.offset, columns) == 1:
+            found.append(element)
+    return found
 
 
 def finish_rows(

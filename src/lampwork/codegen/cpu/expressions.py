@@ -9,6 +9,7 @@ from functools import reduce
 from lampwork.codegen.cpu import elements, memory
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.values import Cell, Value
+from lampwork.ir.graph import Shape
 from lampwork.ir.loops import Apply, Constant, Element, Expr, Guard, Home, IndexValue, Lookup, elements_in
 
 
@@ -42,10 +43,12 @@ def look_up(point: Point, lookup: Lookup) -> Point:
     return point.at(lookup.axis, b.greater(b.lesser(evaluate(point, lookup.position), last), 0))
 
 
-def _is_padded_with_zero(expr: Expr) -> bool:
+def zero_padding(expr: Expr) -> tuple[Shape, Expr]:
+    """The conditions outside which the expression is zero, and what it is where they hold."""
     if not isinstance(expr, Guard) or not isinstance(expr.outside, Constant) or repr(expr.outside.value) != "0.0":
-        return False
-    return isinstance(expr.inside, Element) or _is_padded_with_zero(expr.inside)
+        return (), expr
+    conditions, inside = zero_padding(expr.inside)
+    return (*expr.conditions, *conditions), inside
 
 
 def _or_zero(point: Point, expr: Expr) -> Value:
@@ -86,7 +89,7 @@ def _masked(point: Point, guard: Guard) -> Value:
     if not (tests := sorted([test for test in tests if test.known is None], key=lambda test: test.depth)):
         return evaluate(point, guard.inside)
     holds = reduce(operator.and_, tests)
-    if _is_padded_with_zero(guard):
+    if isinstance(zero_padding(guard)[1], Element):
         return _or_zero(point.under(holds, guard.conditions), guard.inside)
     both_load = bool(elements_in(guard.inside) and elements_in(guard.outside))
 

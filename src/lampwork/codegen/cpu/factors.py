@@ -18,6 +18,15 @@ _TALL = 256
 
 
 @dataclass(frozen=True, slots=True)
+class Ahead:
+    """What a tile prefetches of each row, if `wanted`. See `TILE_PARAMETERS`."""
+
+    wanted: Value
+    start: Value
+    step: Value
+
+
+@dataclass(frozen=True, slots=True)
 class Rows:
     """Some rows of a factor, over a stretch of its depth. Strides are in elements."""
 
@@ -44,13 +53,18 @@ class Rows:
         resume: Value,
         columns: Axis,
         panel_number: Value,
-        ahead: tuple[Value, Value] | None = None,
+        ahead: Ahead | None = None,
     ) -> None:
         """Multiplies a tile of rows by a panel, which is the given one of those along `columns`."""
         b, size, dtype = self.point.b, self.point.frame.size, self.factor.value.dtype
-        reading = "strided" if self.depth_stride != 1 else "dense" if ahead is None else "prefetching"
 
         def tile(vectors: int) -> Value:
+            if self.depth_stride != 1:
+                return lowest(vectors, "strided")
+            dense = lowest(vectors, "dense")
+            return dense if ahead is None else b.select(ahead.wanted, lowest(vectors, "prefetching"), dense)
+
+        def lowest(vectors: int, reading: str) -> Value:
             """The smallest tile that holds the rows."""
             heights = _heights(self.factor.rows.extent, b.target.tile_rows)
             functions = [
@@ -72,7 +86,7 @@ class Rows:
             function = b.select(remaining <= narrow * lanes, tile(narrow), tile(wide))
         assert function.type == POINTER
         strides = [size(stride * dtype.size) for stride in (self.row_stride, sums_stride, self.depth_stride)]
-        prefetching = ahead or (b.constant(0), b.constant(0))
+        prefetching = (ahead.start, ahead.step) if ahead else (b.constant(0), b.constant(0))
         b.call(
             function,
             VOID,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lampwork.codegen.cpu.attention import emit_attention
 from lampwork.codegen.cpu.builder import Builder
+from lampwork.codegen.cpu.depthwise import emit_depthwise
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.launcher import LAUNCHER_FUNCTIONS
 from lampwork.codegen.cpu.loop_kernel import emit_loops
@@ -13,7 +14,7 @@ from lampwork.codegen.cpu.thin_product import emit_thin_product
 from lampwork.codegen.cpu.tile import Tile, emit_tile
 from lampwork.codegen.cpu.transpose import TRANSPOSE, emit_transpose
 from lampwork.codegen.cpu.winograd import emit_winograd
-from lampwork.ir.loops import Attend, Blocking, Kernel, Product, Streaming, Winograd
+from lampwork.ir.loops import Attend, Blocking, Depthwise, Kernel, Product, Streaming, Winograd
 
 _SUPPORT = {**LAUNCHER_FUNCTIONS, TRANSPOSE: emit_transpose}
 
@@ -29,6 +30,8 @@ def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
             emit_attention(frame, kernel.core)
         case Winograd():
             emit_winograd(frame, kernel.core)
+        case Depthwise():
+            emit_depthwise(frame, kernel.core)
         case _:
             emit_loops(frame)
     return frame.b

@@ -10,10 +10,10 @@ from lampwork.codegen.cpu.expressions import assign, evaluate, look_up
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.values import F64, I64, Cell, Value
-from lampwork.codegen.cpu.walks import Range, Tail, steps_of, walk
+from lampwork.codegen.cpu.walks import Range, Tail, steps_of, tail_of, walk
 from lampwork.ir.dtypes import DType
 from lampwork.ir.index import estimate, never_negative
-from lampwork.ir.loops import Apply, Buffer, Kernel, Lookup, Loops, Stage, Statement, arithmetic_cost
+from lampwork.ir.loops import Apply, Lookup, Loops, Stage, Statement, arithmetic_cost
 from lampwork.ir.scalar_ops import identity_of
 
 # A float32 sum moves to float64 after this many steps, so that its error does not grow with its length.
@@ -40,7 +40,7 @@ def emit_loops(frame: Frame) -> None:
 def _outer_points(frame: Frame) -> Iterator[Point]:
     kernel, origin = frame.kernel, Point.origin(frame)
     outer = kernel.outer
-    tail = Tail.APART if _updates_memory(kernel) else Tail.OVERLAP
+    tail = tail_of(kernel)
     rows = Loops(outer.axes[:-1])
     if kernel.partials is not None:
         yield from walk(origin, outer, tail=tail)
@@ -49,16 +49,6 @@ def _outer_points(frame: Frame) -> Iterator[Point]:
             yield from walk(row, Loops(outer.axes[-1:], outer.width), tail=tail)
     else:
         yield from walk(origin, outer, frame.share(frame.size(steps_of(outer))), tail=tail)
-
-
-def _updates_memory(kernel: Kernel) -> bool:
-    """Whether running a point twice would differ from running it once."""
-    read = set[Buffer]()
-    for statement in [statement for stage in kernel.stages for statement in stage.statements]:
-        read.update(element.buffer for element in statement.loaded)
-        if statement.kind == "scatter" or statement.stored.buffer in read:
-            return True
-    return False
 
 
 class _Total:

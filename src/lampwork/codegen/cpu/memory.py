@@ -29,6 +29,11 @@ def address(point: Point, element: Element) -> Value:
     return point.b.offset(point.frame.pointers[element.buffer], elements.storage_type(element.dtype), offset)
 
 
+def woven_order(lanes: int) -> list[int]:
+    """An order for every other element of two vectors, in which picking them keeps within groups of four lanes."""
+    return [lane // 4 * 2 + lane % 2 + lane % 4 // 2 * (lanes // 2) for lane in range(lanes)]
+
+
 class _Place:
     """Where in a buffer each lane's element lies."""
 

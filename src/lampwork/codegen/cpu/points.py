@@ -82,6 +82,12 @@ class Point:
             stored=dict(self.stored),
         )
 
+    def across(self, axis: Axis, first: Index, width: int) -> Point:
+        """A whole vector along `axis`, from a formula on, in place of the present one."""
+        lane = Axis("lane", width)
+        values = {**self.values, lane: self.b.constants(range(width), I32)}
+        return replace(self.without_vector(), values=values, formulas={**self.formulas, axis: first + lane}, lane=lane)
+
     def without_vector(self) -> Point:
         """For work that does not depend on the vector axis."""
         return replace(self, lane=None, vector_number=None, tail=None, live=None)

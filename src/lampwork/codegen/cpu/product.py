@@ -14,9 +14,9 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, ExitStack
 
 from lampwork.codegen.cpu import elements, memory
-from lampwork.codegen.cpu.epilogue import finish_flipped, finish_rows
+from lampwork.codegen.cpu.epilogue import finish_flipped, finish_rows, written_and_read
 from lampwork.codegen.cpu.expressions import evaluate
-from lampwork.codegen.cpu.factors import Rows, rows_of
+from lampwork.codegen.cpu.factors import Ahead, Rows, rows_of
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.tasks import Task, column_tasks, tasks
@@ -32,6 +32,7 @@ from lampwork.schedule.machine import CACHE_LINE
 
 _FEWEST_DIVIDED_PANELS = 16
 _PAGE = 4096
+_FETCHING_PANELS = 3
 
 
 def emit_product(frame: Frame, core: Product, blocking: Blocking) -> None:
@@ -67,7 +68,14 @@ class _Product:
                 kept = 0 if self._in_one_block else first_row - top
                 height = count if blocking.band > self._tile_rows else 1
                 with b.loop(height, step=self._tile_rows, carry=[fetched]) as row:
-                    self._multiply(task, band.tile(row), self._sums(row + kept), first_step > 0, fetched, end_step)
+                    tile, sums = band.tile(row), self._sums(row + kept)
+                    with b.loop(task.panels[1] - task.panels[0], carry=[fetched]) as number:
+                        if blocking.streams_right:
+                            self._prefetch_right(task, fetched, end_step)
+                        if blocking.prefetches_results:
+                            with b.when(end_step >= steps, hoists=True):
+                                self._prefetch_results(task, first_row + row, number)
+                        self._multiply(task, tile, number, sums, resume=first_step > 0)
                 with b.when(end_step >= steps):
                     self._finish(task, (first_row, count), self._sums(kept))
 
@@ -142,32 +150,37 @@ class _Product:
         )
         b.store(destination, b.splat(evaluate(point, self._core.right), self._width))
 
-    def _multiply(self, task: Task, left: Rows, sums: Value, resume: Value, fetched: Cell, end_step: Value) -> None:
-        b, (first, end) = self._b, task.panels
-        with b.loop(end - first, carry=[fetched]) as number:
-            ahead = None
-            if self._blocking.streams_right:
-                self._prefetch_right(task, fetched, end_step)
-            elif self._core.left.copy is None:
-                # Each panel fetches its share of the next tile of rows, which keeps memory evenly busy.
-                next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)
-                share = b.ceil_div(left.depth * self._dtype.size, end - first)
-                # The processor follows rows that span pages by itself, if only one panel reads them.
-                is_followed = (end - first).equals(1) & (share >= _PAGE)
-                ahead = (
-                    b.select(is_followed, 4 * CACHE_LINE, next_tile + number * share),
-                    b.ceil_div(UNROLL * self._dtype.size, end - first),
-                )
-            panel_sums = b.offset(sums, self._scalar, number * self._width)
-            left.multiply(
-                self._panel(number),
-                panel_sums,
-                self._sums_stride,
-                resume=resume,
-                columns=self._core.columns,
-                panel_number=first + number,
-                ahead=ahead,
-            )
+    def _multiply(self, task: Task, left: Rows, number: Value, sums: Value, *, resume: Value) -> None:
+        b, (first, end), ahead = self._b, task.panels, None
+        if self._core.left.copy is None and not self._blocking.streams_right:
+            # A few panels each fetch a share of the next tile of rows. One would wait for memory, and all would
+            # spend instructions on it.
+            next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)
+            fetching = b.lesser(end - first, _FETCHING_PANELS)
+            share = b.ceil_div(left.depth * self._dtype.size, fetching)
+            # The processor follows rows that span pages by itself, if only one panel reads them.
+            is_followed = fetching.equals(1) & (share >= _PAGE)
+            start = b.select(is_followed, 4 * CACHE_LINE, next_tile + number * share)
+            ahead = Ahead(number < fetching, start, b.ceil_div(UNROLL * self._dtype.size, fetching))
+        left.multiply(
+            self._panel(number),
+            b.offset(sums, self._scalar, number * self._width),
+            self._sums_stride,
+            resume=resume,
+            columns=self._core.columns,
+            panel_number=first + number,
+            ahead=ahead,
+        )
+
+    def _prefetch_results(self, task: Task, first_row: Value, number: Value) -> None:
+        """Asks for what the statements will touch, so that it arrives while the tile runs."""
+        b, core = self._b, self._core
+        point = task.point.at(core.columns, (task.panels[0] + number) * self._width)
+        for element in written_and_read(self._frame.kernel, core.left.rows, core.columns):
+            with b.loop(self._tile_rows) as row:
+                start = memory.address(point.at(core.left.rows, first_row + row), element)
+                for offset in range(0, self._width * element.dtype.size, CACHE_LINE):
+                    b.prefetch(b.offset(start, I8, offset))
 
     def _finish(self, task: Task, rows: tuple[Value, Value], sums: Value) -> None:
         if (flipped := self._blocking.flipped) is None:

@@ -79,22 +79,28 @@ def emit_tile(tile: Tile, target: Target) -> Builder:
         for place, total in totals.items():
             total.value = b.load(sum_at(*place), vector)
 
-    # All the rows share one register for the step along them, and one for the prefetch.
-    unrolled, along_row, wanted = depth - depth % UNROLL, Cell(b.constant(0)), Cell(ahead)
-    with b.loop(unrolled, step=UNROLL, carry=[*cells, along_row, wanted]) as k:
+    # All the rows share one register for the step along them, and one for the prefetch. Every instruction counts
+    # where two threads share a core, so that step counts up to zero, and is a dense tile's only counter.
+    unrolled, wanted, panel_row = depth - depth % UNROLL, Cell(ahead), Cell(panel)
+    along_row = Cell(0 - unrolled * depth_stride)
+    rows = [b.opaque(b.offset(start, I8, unrolled * depth_stride)) for start in rows]
+    wanted.value = wanted.value + along_row.value
+    counters = [along_row, Cell(0 - unrolled)] if tile.reading == "strided" else [along_row]  # a stride may be 0
+    with b.repeat(unrolled > 0, carry=[*cells, *counters, wanted, panel_row]) as again:
         for number in range(UNROLL):
             if tile.reading == "prefetching":
                 for start in rows[number::UNROLL]:
                     b.prefetch(b.offset(start, I8, wanted.value))
-            panel_row = b.offset(panel, scalar, k * panel_width + number * panel_width)
+            right = b.offset(panel_row.value, scalar, number * panel_width)
             if tile.reading == "strided":
-                step(along_row.value, panel_row)
+                step(along_row.value, right)
                 along_row.value = b.opaque(along_row.value + depth_stride)
             else:
-                step(along_row.value + depth_stride * number, panel_row)
-        if tile.reading != "strided":
-            along_row.value = b.opaque(along_row.value + depth_stride * UNROLL)
+                step(along_row.value + depth_stride * number, right)
+        counters[-1].value = b.opaque(counters[-1].value + UNROLL * (1 if tile.reading == "strided" else depth_stride))
         wanted.value = b.opaque(wanted.value + ahead_step)
+        panel_row.value = b.opaque(b.offset(panel_row.value, scalar, UNROLL * panel_width))
+        again.value = counters[-1].value.differs(0)
     with b.loop(depth, start=unrolled, carry=[*cells, along_row]) as k:
         step(along_row.value, b.offset(panel, scalar, k * panel_width))
         along_row.value = b.opaque(along_row.value + depth_stride)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.values import Cell, Value
 from lampwork.ir.index import Axis, Index, ceil_div, product
-from lampwork.ir.loops import Loops
+from lampwork.ir.loops import Buffer, Kernel, Loops
 
 Range: TypeAlias = tuple[Value, Value]
 
@@ -20,6 +20,16 @@ class Tail(Enum):
     APART = "emit the body again, masked"
     ALWAYS_MASKED = "mask every vector, which halves the code"
     OVERLAP = "move it back over its neighbour, for a body that may run twice on an element"
+
+
+def tail_of(kernel: Kernel) -> Tail:
+    """For its outer loops. Vectors may overlap unless running a point twice would differ from running it once."""
+    read = set[Buffer]()
+    for statement in [statement for stage in kernel.stages for statement in stage.statements]:
+        read.update(element.buffer for element in statement.loaded)
+        if statement.kind == "scatter" or statement.stored.buffer in read:
+            return Tail.APART
+    return Tail.OVERLAP
 
 
 def steps_of(loops: Loops) -> Index:

@@ -79,8 +79,7 @@ class _Winograd:
         self._core, self._blocking = core, core.blocking
         self._lanes, self._width = frame.b.target.lanes(DType.float32), frame.b.target.panel_width(DType.float32)
         self._in_one_block = never_negative(core.blocking.channels - core.channel.extent)
-        # The square in each lane. In this order, parting even pixels from odd ones keeps within groups of four lanes.
-        self._order = [lane // 4 * 2 + lane % 2 + lane % 4 // 2 * (self._lanes // 2) for lane in range(self._lanes)]
+        self._order = memory.woven_order(self._lanes)  # the square in each lane
 
     def emit(self) -> None:
         b, core, blocking, height = self._b, self._core, self._blocking, self._b.target.tile_rows
