@@ -171,7 +171,8 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
     if (along := _streaming_axis(core, machine)) is not None:
         rows = estimate(core.left.rows.extent)
         panels = min(all_panels, machine.l1_bytes // 2 // (rows * panel_row_bytes))
-        packed = _scratch((rows, round_up(steps, CACHE_LINE) if along == core.depth[0] else 0), dtype)
+        # The spare elements keep rows from starting in the same set of the cache.
+        packed = _scratch((rows, round_up(steps, CACHE_LINE) + 16 if along == core.depth[0] else 0), dtype)
         return replace(core, blocking=Streaming(along, panels, packed, _scratch((rows, panels * width), dtype)))
 
     # The packed block stays in the second-level cache while the left operand streams past it.

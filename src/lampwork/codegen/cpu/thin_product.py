@@ -6,6 +6,7 @@ type in which it is stored, and never packed.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from lampwork.codegen.cpu import elements, memory
@@ -20,7 +21,7 @@ from lampwork.ir.loops import Loops, Product, Streaming, elements_in
 from lampwork.schedule.machine import CACHE_LINE
 
 # Streams of the right operand that are read side by side, which keeps enough lines on their way from memory.
-_STREAMS = 4
+_STREAMS, _FEWEST_STREAMS = 4, 3
 
 
 def emit_thin_product(frame: Frame, core: Product, streaming: Streaming) -> None:
@@ -87,26 +88,43 @@ class _ThinProduct:
                 self._b.store(self._packed(row, vector), _zero_past_the_end(vector, value))
 
     def _dot_products(self, point: Point, panels: Range) -> None:
-        b, core = self._b, self._core
-        lanes = min(b.target.lanes(core.right.dtype), self._line.width)
-        streams = _STREAMS if len(self._rows) <= 2 else 2  # accumulators take registers, but one stream is too few
+        """A few rows at a time, as their sums take registers. Later passes find the right operand in the cache."""
+        b, core, rows = self._b, self._core, self._rows
+        registers = b.target.tile_rows * b.target.tile_vectors
+        passes = -(-len(rows) // (registers // _FEWEST_STREAMS))
+        height = -(-len(rows) // passes)
+        streams = min(_STREAMS, registers // height)
         first, end = panels[0] * self._width, b.lesser(panels[1] * self._width, self._frame.size(core.columns.extent))
         with b.loop(end, start=first, step=streams) as column:
-            totals = {
-                (row, n): Cell(b.constant(0.0, self._scalar.times(lanes))) for row in self._rows for n in range(streams)
-            }
-            for vector in walk(point, self._line, carry=list(totals.values())):
-                for n in range(streams):
-                    stream = vector.at(core.columns, b.lesser(column + n, end - 1))
-                    self._prefetch(stream, core.columns, streams)
-                    right = _zero_past_the_end(stream, evaluate(stream, core.right))
-                    for start in range(0, vector.width, lanes):
-                        part = b.shuffle(right, right, range(start, start + lanes))
-                        for row in self._rows:
-                            left = b.load(b.offset(self._packed(row, vector), self._scalar, start), part.type)
-                            totals[row, n].value = b.fma(left, part, totals[row, n].value)
-            for (row, n), total in totals.items():
-                b.store(self._sums(row, column - first + n), b.fold_lanes(total.value, lambda low, high: low + high))
+            columns = [b.lesser(column + n, end - 1) for n in range(streams)]
+            for number in range(passes):
+                own = rows[number * height : (number + 1) * height]
+                totals = self._dots(point, own, columns, number, passes)
+                for (row, n), total in totals.items():
+                    total.value = b.fold_lanes(total.value, lambda low, high: low + high)
+                    b.store(self._sums(row, columns[n] - first), total.value)
+
+    def _dots(
+        self, point: Point, rows: range, columns: list[Value], number: int, passes: int
+    ) -> dict[tuple[int, int], Cell]:
+        b, core = self._b, self._core
+        lanes = min(b.target.lanes(core.right.dtype), self._line.width)
+        zero = b.constant(0.0, self._scalar.times(lanes))
+        totals = {(row, n): Cell(zero) for row in rows for n in range(len(columns))}
+        for vector in walk(point, self._line, carry=list(totals.values())):
+            streams = [vector.at(core.columns, column) for column in columns]
+            # Each pass fetches its part of the next columns, which keeps memory evenly busy.
+            assert vector.vector_number is not None
+            step = (self._frame.size(self._depth.extent) * number + vector.vector_number * vector.width) // passes
+            for column in columns:
+                self._prefetch(point.at(core.columns, column).at(self._depth, step), core.columns, len(columns))
+            rights = [_zero_past_the_end(stream, evaluate(stream, core.right)) for stream in streams]
+            for start, row in itertools.product(range(0, vector.width, lanes), rows):
+                left = b.load(b.offset(self._packed(row, vector), self._scalar, start), zero.type)
+                for n, right in enumerate(rights):
+                    part = b.shuffle(right, right, range(start, start + lanes))
+                    totals[row, n].value = b.fma(left, part, totals[row, n].value)
+        return totals
 
     # The right operand lies along the columns.
 
