@@ -82,7 +82,7 @@ def _core(core: Core) -> list[str]:
             f"value={_factor(core.value)}",
             f"bias={core.bias and _over([core.key.rows], core.bias)}",
             f"op={core.op}",
-            f"keys={core.blocking.keys}, skips_hidden={core.blocking.skips_hidden}",
+            f"keys={core.blocking.keys}, skips_hidden={core.blocking.skips_hidden}, batch={core.blocking.batch}",
         ]
     function = {Product: "tiled_product", Winograd: "winograd", Depthwise: "depthwise"}.get(type(core), "attention")
     return [f"result = {function}(", *[f"    {argument}," for argument in arguments], ")"]

@@ -283,6 +283,7 @@ class Product:
 
 @dataclass(frozen=True, slots=True)
 class AttentionBlocking:
+    batch: tuple[Axis, ...]  # in the order of their loops
     keys: int
     skips_hidden: bool  # keys that the bias hides
     packed: Buffer  # one panel of queries

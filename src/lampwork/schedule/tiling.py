@@ -39,6 +39,7 @@ from lampwork.ir.loops import (
 from lampwork.schedule.accesses import CONTIGUOUS, TRANSPOSED, Access, accesses_in, accesses_of, transposing_stride
 from lampwork.schedule.groups import Group, typical
 from lampwork.schedule.machine import CACHE_LINE, Machine
+from lampwork.schedule.subscripts import moving
 
 _PANELS_PER_ROW_TILE = 4  # enough work on a tile of the left operand to hide fetching the next one
 _MOST_PANELS = 16
@@ -247,10 +248,17 @@ def _block_attention(core: Attend, machine: Machine) -> Attend:
     dtype = core.query.dtype
     width, spare_rows = machine.panel_width(dtype), machine.tile_rows
     keys = _even_block(core.key.rows.extent, machine.l1_bytes // 2 // CACHE_LINE, multiple=machine.tile_rows)
-    is_long = _at_most(core.key.rows.extent, _FEWEST_SKIPPABLE_KEYS) == _FEWEST_SKIPPABLE_KEYS
+    may_be_long = _at_most(core.key.rows.extent, _FEWEST_SKIPPABLE_KEYS) == _FEWEST_SKIPPABLE_KEYS
+    skips_hidden = core.bias is not None and may_be_long and abs(core.op.scale) <= 16
+    batch, offsets = moving(core.batch), [element.offset for element in elements_in(core.key.value)]
+    if (
+        estimate(core.key.rows.extent) < _FEWEST_SKIPPABLE_KEYS
+    ):  # short rows of neighbouring sequences share lines and pages
+        batch = tuple(sorted(batch, key=lambda axis: -sum(estimate(stride_along(x, axis) or 0) for x in offsets)))
     blocking = AttentionBlocking(
+        batch,
         keys,
-        skips_hidden=core.bias is not None and is_long and abs(core.op.scale) <= 16,
+        skips_hidden,
         packed=_scratch((core.key.depth.extent, width), dtype),
         scores=_scratch((keys + spare_rows, width), dtype),
         sums=_scratch((core.value.rows.extent + spare_rows, width), dtype),

@@ -7,22 +7,24 @@ keys and the values read in place. Keys come in blocks; a running maximum and su
 from __future__ import annotations
 
 from lampwork.codegen.cpu import elements, hidden_keys, maths, memory
-from lampwork.codegen.cpu.epilogue import run_epilogue
+from lampwork.codegen.cpu.epilogue import run_epilogue, written_and_read
 from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.factors import rows_of
 from lampwork.codegen.cpu.frame import Frame
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import BOOL, I32, Cell, Value
-from lampwork.codegen.cpu.walks import Tail, steps_of, walk
-from lampwork.ir.loops import Attend, Buffer, Element, Factor, Loops
+from lampwork.codegen.cpu.walks import Tail, steps_of, walk, whole_or_masked
+from lampwork.ir.index import stride_along
+from lampwork.ir.loops import Attend, Buffer, Element, Expr, Factor, Loops
 from lampwork.schedule.accesses import transposing_stride
 
 _MINUS_INFINITY = float("-inf")
 
 
 def emit_attention(frame: Frame, core: Attend) -> None:
-    queries = Loops((*core.batch, core.columns), frame.b.target.panel_width(core.query.dtype))
+    assert core.blocking is not None
+    queries = Loops((*core.blocking.batch, core.columns), frame.b.target.panel_width(core.query.dtype))
     share = frame.share(frame.size(steps_of(queries)))
     head = Cell(frame.b.constant(hidden_keys.UNCHECKED))
     for point in walk(Point.origin(frame), queries, share, tail=Tail.ALWAYS_MASKED, carry=[head]):
@@ -70,9 +72,12 @@ class _Panel:
         normaliser = 1.0 / total.value
         if core.op.zeroes_hidden_rows:
             normaliser = b.select(total.value.equals(0.0), 0.0, normaliser)
-        with b.loop(values) as row:
-            sums = b.load(self._row(blocking.sums, row), self._vector)
-            run_epilogue(point.at(core.value.rows, row), sums * normaliser)
+        for panel in whole_or_masked(point):
+            with b.loop(values) as row:
+                sums = b.load(self._row(blocking.sums, row), self._vector)
+                run_epilogue(panel.at(core.value.rows, row), sums * normaliser)
+                for element in (core.value.value, *written_and_read(point.frame.kernel, core.value.rows, core.columns)):
+                    self._prefetch(point.at(core.value.rows, row), element)
 
     def _pack_queries(self) -> None:
         point, b, core = self._point, self._b, self._core
@@ -84,6 +89,17 @@ class _Panel:
             return
         with b.loop(depth) as step:
             b.store(self._row(packed, step), b.splat(evaluate(point.at(core.key.depth, step), core.query), point.width))
+            for operand in (core.query, core.key.value):
+                self._prefetch(point.at(core.key.depth, step), operand)
+
+    def _prefetch(self, point: Point, operand: Expr) -> None:
+        """Where tokens lie along the rows, asks for this panel's stretch of a row in the next member of the batch."""
+        core, batch = self._core, self._blocking.batch
+        if not batch or not isinstance(operand, Element):
+            return
+        if 1 in (stride_along(operand.offset, tokens) for tokens in (core.columns, core.key.rows)):
+            point = point.at(batch[-1], point.index(batch[-1]) + 1).at(core.key.rows, self._number * point.width)
+            self._b.prefetch(memory.address(point, operand))
 
     def _row(self, buffer: Buffer, row: int | Value) -> Value:
         return self._b.offset(self._point.frame.pointers[buffer], self._vector, row * self._point.width)

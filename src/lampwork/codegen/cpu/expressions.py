@@ -68,7 +68,7 @@ def _guarded(point: Point, guard: Guard) -> Value:
     b, conditions, inside = point.b, list(guard.conditions), guard.inside
     while isinstance(inside, Guard):
         conditions, inside = [*conditions, *inside.conditions], inside.inside
-    if not (point.is_on_long_row and isinstance(inside, Element) and not elements_in(guard.outside)):
+    if not (point.is_seldom_masked and isinstance(inside, Element) and not elements_in(guard.outside)):
         return _masked(point, guard)
     tests = [point.not_negative_in_every_lane(condition) for condition in conditions]
     if any(test is None for test in tests):
@@ -78,7 +78,7 @@ def _guarded(point: Point, guard: Guard) -> Value:
     with b.when(is_clear, carry=[result]):
         result.value = b.splat(evaluate(point, inside), point.width)
     with b.when(~is_clear, carry=[result]):
-        result.value = b.splat(_masked(replace(point, is_on_long_row=False), guard), point.width)
+        result.value = b.splat(_masked(replace(point, is_seldom_masked=False), guard), point.width)
     return result.value
 
 

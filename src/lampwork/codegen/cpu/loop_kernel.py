@@ -105,7 +105,7 @@ def _run_loops(point: Point, stage: Stage, part: Range | None) -> list[_Total]:
         for inner in walk(
             point, loops, part, tail=tail, carry=[total.cell for total in totals.values()], unroll=unroll
         ):
-            _run(replace(inner, is_on_long_row=is_long), stage, totals)
+            _run(replace(inner, is_seldom_masked=is_long), stage, totals)
         return [total for total in totals.values() if total.statement.kind == "reduce"]
 
     reductions = [statement for statement in combining.values() if statement.kind == "reduce"]

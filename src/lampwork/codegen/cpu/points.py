@@ -23,7 +23,7 @@ class Point:
     vector_number: Value | None = None  # how many whole vectors come before this one along its axis
     tail: Value | None = None  # the lanes that are within the vector axis
     live: int | None = None  # how many those are, if that is known now
-    is_on_long_row: bool = False  # the vector axis is the innermost loop, and has many steps
+    is_seldom_masked: bool = False  # most vectors are clear of any padding, and would each need masks of their own
     guard: Value | None = None  # the lanes, or all or none, for which the enclosing guards hold
     guarded: frozenset[Variable] = frozenset()  # what those guards test
     stored: dict[Expr, Value] = field(default_factory=dict)  # values that need not be read back from memory

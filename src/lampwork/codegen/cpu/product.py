@@ -12,6 +12,7 @@ for each block of columns, and range of rows, that is this thread's:
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 
 from lampwork.codegen.cpu import elements, memory
 from lampwork.codegen.cpu.epilogue import finish_flipped, finish_rows, written_and_read
@@ -33,6 +34,8 @@ from lampwork.schedule.machine import CACHE_LINE
 _FEWEST_DIVIDED_PANELS = 16
 _PAGE = 4096
 _FETCHING_PANELS = 3
+_STEPS_THAT_SHARE_MASKS = 8
+_ROWS_AHEAD = 8
 
 
 def emit_product(frame: Frame, core: Product, blocking: Blocking) -> None:
@@ -127,12 +130,15 @@ class _Product:
                 at_step = task.point.at(core.depth[0], step).at_ordinal(self._taps.axes, tap)
                 for panel in walk(at_step, self._columns, task.panels):
                     self._pack_vector(panel, task, step - steps[0], tap)
+                    if isinstance(core.right, Element) and not self._blocking.streams_right:
+                        b.prefetch(memory.address(panel.at(core.depth[0], step + _ROWS_AHEAD), core.right))
 
     def _pack_taps(self, panel: Point, task: Task, steps: Range) -> None:
         """The longest axis, a convolution's channels, goes innermost, so that its steps share masks and offsets."""
         b, size, depth = self._b, self._frame.size, self._core.depth
         ranges = {axis: steps if axis == depth[0] else (b.constant(0), size(axis.extent)) for axis in depth}
         places: dict[Axis, Value] = {}
+        panel = replace(panel, is_seldom_masked=all(estimate(axis.extent) < _STEPS_THAT_SHARE_MASKS for axis in depth))
         with ExitStack() as loops:
             for axis in sorted(depth, key=lambda axis: estimate(axis.extent)):
                 places[axis] = loops.enter_context(b.loop(ranges[axis][1], start=ranges[axis][0]))
@@ -177,7 +183,7 @@ class _Product:
         b, core = self._b, self._core
         point = task.point.at(core.columns, (task.panels[0] + number) * self._width)
         for element in written_and_read(self._frame.kernel, core.left.rows, core.columns):
-            with b.loop(self._tile_rows) as row:
+            for row in range(self._tile_rows):
                 start = memory.address(point.at(core.left.rows, first_row + row), element)
                 for offset in range(0, self._width * element.dtype.size, CACHE_LINE):
                     b.prefetch(b.offset(start, I8, offset))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import TypeAlias
 
@@ -88,6 +89,18 @@ def stretch(
         yield point.vector(axis, counter, (first + offset) // scale, scale, width), offset
     with b.when(whole < length):
         yield point.vector(axis, counter, (first + whole) // scale, scale, width, live=length - whole), whole
+
+
+def whole_or_masked(point: Point) -> Iterator[Point]:
+    """A vector that may have a tail, without its mask if it has none: some processors are slow to store under one."""
+    if point.tail is None or point.live is not None:
+        yield point
+        return
+    is_whole = point.b.lane(point.tail, point.width - 1)
+    with point.b.when(is_whole):
+        yield replace(point, tail=None)
+    with point.b.when(~is_whole):
+        yield point
 
 
 def _along(point: Point, axis: Axis, width: int, part: Range, tail: Tail, carry: Sequence[Cell]) -> Iterator[Point]:
