@@ -73,6 +73,8 @@ def _is_free(node: ir.Node) -> bool:
         return node.dtype.size > node.args[0].dtype.size
     if isinstance(node.op, ir.Overlay):
         return isinstance(node.args[1].op, ir.Fill)
+    if isinstance(node.op, ir.Map) and node.op.name == "where":  # of two constants, it widens a mask
+        return all(isinstance(arg.op, ir.Fill) for arg in node.args[1:])
     return isinstance(node.op, ir.View | ir.Input | ir.Fill | ir.Iota)
 
 
