@@ -86,13 +86,22 @@ CONVOLUTIONS = {
     "few planes": ((1, 3, 20, 23), (3, 1, 5, 5), {"groups": 3, "padding": 2}),
     "one filter": ((1, 6, 20, 23), (1, 6, 3, 3), {"padding": 1, "stride": 2}),
     "1-D": ((2, 6, 201), (10, 6, 5), {"stride": 3, "padding": 2}),
+    "depthwise in bands": ((2, 3, 150, 61), (3, 1, 3, 3), {"groups": 3, "padding": (2, 1)}),
+    "depthwise narrow": ((1, 5, 7, 7), (5, 1, 7, 7), {"groups": 5, "padding": 3}),
+    "depthwise strided and dilated": (
+        (1, 4, 40, 37),
+        (4, 1, 4, 3),
+        {"groups": 4, "dilation": (4, 3), "stride": (6, 3)},
+    ),
+    "depthwise skipping rows": ((1, 4, 23, 70), (8, 1, 2, 2), {"groups": 4, "stride": (3, 4), "padding": 1}),
+    "3-D depthwise": ((2, 3, 5, 9, 19), (3, 1, 3, 3, 3), {"groups": 3, "padding": 1, "stride": (2, 1, 2)}),
     "1-D depthwise": ((2, 8, 75), (8, 1, 4), {"groups": 8, "padding": 3}),
 }
 
 
 def convolution(name):
     image, weight, options = CONVOLUTIONS[name]
-    convolve = F.conv2d if len(image) == 4 else F.conv1d
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[len(image) - 3]
     return lambda x, w, b: convolve(x, w, b, **options), normal(image, weight, weight[:1])
 
 

@@ -14,9 +14,17 @@ import weakref
 
 import pytest
 
+from lampwork.capture.interpreter import witness
 from lampwork.capture.interpreter.guards import Guards
 from lampwork.capture.interpreter.machine import Interpreter
 from lampwork.capture.interpreter.replay import CannotRebuild, Replay
+
+
+@pytest.fixture(autouse=True, params=["evaluated", "witnessed"] if witness.IS_POSSIBLE else ["evaluated"])
+def how_guards_are_checked(request, monkeypatch):
+    if request.param == "witnessed":  # at once, and however few they are
+        for name, value in {"FEWEST_SOURCES": 0, "FIRST_WAIT": 1, "_LONGEST_WAIT": 1, "_MOST_EVALUATED": 99}.items():
+            monkeypatch.setattr(witness, name, value)
 
 
 class Memoised:
@@ -239,7 +247,7 @@ def test_a_result_that_cannot_be_rebuilt_is_refused(make):
         Memoised(make)()
 
 
-@pytest.mark.parametrize("read", [random.random, iter(range(9)).__next__, functools.partial(next, (n for n in "abc"))])
+@pytest.mark.parametrize("read", [random.random, iter(range(9)).__next__, functools.partial(next, (n for n in "abcd"))])
 def test_hidden_state_is_never_proved(read):
     fast = Memoised(lambda: read())
     assert fast() != fast()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import reprlib
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lampwork.capture.interpreter import sources as s
+from lampwork.capture.interpreter import witness
 from lampwork.capture.interpreter.ledger import Ledger
 from lampwork.capture.interpreter.sources import MISSING, Source
 
@@ -72,9 +72,22 @@ class Guards:
         self.kept: list[Source] = []
         self.constants = Constants()
         self._functions: dict[str, str] = {}
-        self._early_lines = [line for root in classes + arguments for line in self._visit(root, "", 0)]
+        self._sources = 0
+        class_lines, of_classes = self._visit_all(classes)
+        argument_lines, _ = self._visit_all(arguments)
         self.early_leaves = len(self.leaves)
-        self._lines = [line for root in others for line in self._visit(root, "", 0)]
+        other_lines, of_others = self._visit_all(others)
+        if witness.IS_POSSIBLE and self._sources >= witness.FEWEST_SOURCES:
+            shortcut = self.constants.name(witness.Shortcut(classes + others, [*of_classes, *of_others]))
+            class_lines = [f"known = {shortcut}(function)", *_unless_known(class_lines, 0)]
+            other_lines = _unless_known(other_lines, 2)
+        self._early_lines, self._lines = class_lines + argument_lines, other_lines
+
+    def _visit_all(self, roots: Sequence[Source]) -> tuple[list[str], tuple[list[Source], list[Source]]]:
+        """The lines, and what they add to the two lists."""
+        leaves, kept = len(self.leaves), len(self.kept)
+        lines = [line for root in roots for line in self._visit(root, "", 0)]
+        return lines, (self.leaves[leaves:], self.kept[kept:])
 
     def compile(
         self,
@@ -106,6 +119,7 @@ class Guards:
         uses = len(source.tests) + len(source.children) + is_leaf + is_kept
         if not uses:
             return []
+        self._sources += 1
         if source.step is s.ARGUMENT:
             value = source.operand
         else:
@@ -162,14 +176,14 @@ class Guards:
             try:
                 parent = values[source.parent] if source.parent else None
                 is_given = source.step is s.ARGUMENT
-                value = given[source.operand] if is_given else _evaluator(source.step.code)(parent, source.operand)
+                value = given[source.operand] if is_given else s.evaluator(source.step.code)(parent, source.operand)
             except Exception:
                 return f"{source.spelled()} is gone"
             values[source] = value
             for test, operand in source.tests:
-                if _evaluator(test.fails)(value, operand):
+                if s.evaluator(test.fails)(value, operand):
                     subject, old = _expectation(source, test, operand)
-                    return f"{subject} was {old}, is now {_shown(_evaluator(test.observed)(value, operand))}"
+                    return f"{subject} was {old}, is now {_shown(s.evaluator(test.observed)(value, operand))}"
             pending += source.children[::-1]
         for first, second in self._aliases:
             if values[first] is not values[second]:
@@ -181,6 +195,11 @@ class Guards:
         return [values[source] for source in self.leaves], [values[source] for source in self.kept]
 
 
+def _unless_known(lines: list[str], first: int) -> list[str]:
+    adding = f"if known: L += known[{first}]; K += known[{first + 1}]"
+    return [adding, "else:", *[" " + line for line in lines or ["pass"]]]
+
+
 def _expectation(source: Source, test: s.Test, operand: Any) -> tuple[str, str]:
     """What a test looks at, and what it wants to find."""
     expected = {s.LACKS: MISSING, s.HOLDS: True, s.HOLDS_NO: False}.get(test, operand)
@@ -190,12 +209,6 @@ def _expectation(source: Source, test: s.Test, operand: Any) -> tuple[str, str]:
 def _size(source: Source) -> int:
     """The number of guards within two steps, which is enough to tell a large object from a small one."""
     return sum(len(child.tests) + 2 * len(child.children) for child in source.children)
-
-
-@functools.cache
-def _evaluator(template: str) -> Callable[[Any, Any], Any]:
-    function: Callable[[Any, Any], Any] = eval(f"lambda v, c: {template.format('v', 'c')}", dict(s.HELPERS))
-    return function
 
 
 def _shown(value: Any) -> str:

@@ -6,7 +6,9 @@ Steps and tests are Python expression templates, in which `{0}` is the object an
 from __future__ import annotations
 
 import collections
+import functools
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,3 +144,9 @@ def length(container: object) -> int:
 
 
 HELPERS = {"MISSING": MISSING, "differs": differs, "slot": slot, "length": length}
+
+
+@functools.cache
+def evaluator(template: str) -> Callable[[Any, Any], Any]:
+    function: Callable[[Any, Any], Any] = eval(f"lambda v, c: {template.format('v', 'c')}", dict(HELPERS))
+    return function
