@@ -78,7 +78,7 @@ class Capture:
 
     def conclude(self, result: Any) -> Recording | Unproved:
         vm = self._vm
-        if (error := vm.domain.recorder.internal_error) is not None:
+        if (error := vm.domain.recorder.internal_error or vm.slip) is not None:
             raise error
         if vm.unproved is not None:
             return vm.unproved

@@ -16,6 +16,7 @@ import pytest
 
 from lampwork.capture.interpreter import witness
 from lampwork.capture.interpreter.guards import Guards
+from lampwork.capture.interpreter.ledger import Ledger
 from lampwork.capture.interpreter.machine import Interpreter
 from lampwork.capture.interpreter.replay import CannotRebuild, Replay
 
@@ -252,6 +253,16 @@ def test_hidden_state_is_never_proved(read):
     fast = Memoised(lambda: read())
     assert fast() != fast()
     assert fast.unproved.file == __file__
+
+
+def test_a_fault_of_the_interpreter_is_not_taken_for_a_missing_attribute(monkeypatch):
+    box, meet = Box(value=1), Ledger.meet
+    monkeypatch.setattr(
+        Ledger, "meet", lambda self, value, source: meet(self, value, None if type(value) is int else source)
+    )
+    fast = Memoised(lambda: getattr(box, "value", 2))
+    assert fast() == fast() == 1 and not fast.versions
+    assert fast.unproved.reason == "the capture failed"
 
 
 def test_guards_keep_no_instance_alive():

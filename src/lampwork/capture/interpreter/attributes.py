@@ -53,8 +53,8 @@ def find(vm: Interpreter, owner: Any, name: str) -> Any:
         return getattr(owner, name, MISSING)
     try:
         return _get(vm, owner, name)
-    except AttributeError:
-        return MISSING
+    except AttributeError as error:
+        return getattr(owner, name, MISSING) if vm.has_slipped(error) else MISSING
 
 
 def unbound_method(vm: Interpreter, owner: Any, name: str) -> Any:
@@ -77,7 +77,9 @@ def _get(vm: Interpreter, owner: Any, name: str) -> Any:
     finder = _finder(getter)
     try:
         value = finder(vm, owner, name) if finder else vm.call_special(getter, owner, name)
-    except AttributeError:
+    except AttributeError as error:
+        if vm.has_slipped(error):
+            return getattr(owner, name)
         if vm.lookup(cls, "__getattr__") is MISSING:
             raise
         value = MISSING

@@ -22,7 +22,7 @@ from lampwork.capture.interpreter.instructions import HANDLERS, RERAISING
 from lampwork.capture.interpreter.ledger import Ledger
 from lampwork.capture.interpreter.models import MODELS
 from lampwork.capture.interpreter.sources import MISSING
-from lampwork.capture.interpreter.tracebacks import Trails, caller_at, place_of
+from lampwork.capture.interpreter.tracebacks import Trails, caller_at, is_our_slip, place_of
 
 # An interpreted call takes about five real frames, and must not overflow where the real call wouldn't.
 _DEEPEST = 110
@@ -57,6 +57,7 @@ class Interpreter:
         self.lookup = self.ledger.lookup
         self.watching = True
         self.unproved: Unproved | None = None
+        self.slip: BaseException | None = None  # an error of our own, which the user's code may have caught
         self.frame: Frame | None = None
         self.open_generators: set[int] = set()  # suspended, with handlers that would run when they are dropped
         self.context_values: dict[Any, Any] = {}  # each context variable that was touched, with its value before
@@ -86,6 +87,14 @@ class Interpreter:
             file, line = (frame.code.code.co_filename, frame.line) if frame else ("", 0)
             self.unproved = Unproved(reason, file, line, may_pass)
             self.domain.stop()
+
+    def has_slipped(self, error: BaseException) -> bool:
+        """Gives up if the error is a fault of ours that would pass for a missing attribute."""
+        if not is_our_slip(error):
+            return False
+        self.slip = error
+        self.give_up("the capture failed")
+        return True
 
     def frames(self) -> Iterator[Frame]:
         """The running frames, innermost first."""
@@ -221,6 +230,7 @@ class Interpreter:
         """Moves the frame to its handler for the current instruction, if it has one."""
         if isinstance(error, RecursionError | MemoryError) or not isinstance(error, Exception | GeneratorExit):
             self.give_up(f"{type(error).__name__} was raised", may_pass=True)
+        self.has_slipped(error)
         if not is_reraised and error.__context__ is None:
             _set_context(error, self.handled_exception())
         self.trails.extend(error, frame, is_reraised=is_reraised)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import opcode
 import os
 import sys
 import types
@@ -86,6 +87,16 @@ class Trails:
     def restore_all(self) -> None:
         for error, _ in list(self._trails.values()):
             self.restore(error)
+
+
+def is_our_slip(error: BaseException) -> bool:
+    """Whether our own code wrote `thing.name` and found nothing. The user's reads all go through a call instead."""
+    entry = error.__traceback__ if type(error) is AttributeError else None
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    if entry is None or not (code := entry.tb_frame.f_code).co_filename.startswith(_OUR_FOLDER):
+        return False
+    return opcode.opname[code.co_code[entry.tb_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def _foreign_entries(error: BaseException) -> list[types.TracebackType]:
