@@ -10,7 +10,7 @@ from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.tile import TILE_PARAMETERS, Tile
 from lampwork.codegen.cpu.values import POINTER, VOID, Value
 from lampwork.codegen.cpu.walks import stretch
-from lampwork.ir.index import Axis, Index, ceil_div, stride_along
+from lampwork.ir.index import Axis, Index, ceil_div, estimate, stride_along
 from lampwork.ir.loops import Element, Factor
 
 # A tile of all the rows wastes less than a fiftieth of the work on a factor this tall.
@@ -83,7 +83,10 @@ class Rows:
             function = tile(narrow)
         else:
             remaining = size(columns.extent) - panel_number * (wide * lanes)
-            function = b.select(remaining <= narrow * lanes, tile(narrow), tile(wide))
+            dots = columns.extent % (wide * lanes)
+            takes_dots = self.depth_stride == 1 and dots in (1, 2) and estimate(self.factor.depth.extent) >= 4 * lanes
+            last = lowest(estimate(dots), "dots") if takes_dots else tile(narrow)
+            function = b.select(remaining <= narrow * lanes, last, tile(wide))
         assert function.type == POINTER
         strides = [size(stride * dtype.size) for stride in (self.row_stride, sums_stride, self.depth_stride)]
         prefetching = (ahead.start, ahead.step) if ahead else (b.constant(0), b.constant(0))

@@ -158,7 +158,8 @@ class _Product:
 
     def _multiply(self, task: Task, left: Rows, number: Value, sums: Value, *, resume: Value) -> None:
         b, (first, end), ahead = self._b, task.panels, None
-        if self._core.left.copy is None and not self._blocking.streams_right:
+        is_large = estimate(left.factor.rows.extent * left.factor.depth.extent) * self._dtype.size > b.target.l1_bytes
+        if is_large and left.factor.copy is None and not self._blocking.streams_right:
             # A few panels each fetch a share of the next tile of rows. One would wait for memory, and all would
             # spend instructions on it.
             next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)
