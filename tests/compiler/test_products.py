@@ -17,6 +17,7 @@ LAYOUTS = {
     [
         (1, 70, 37),
         (3, 37, 4200),
+        (5, 70, 46),
         (8, 70, 45),
         (7, 1, 5),
         (33, 100, 70),
@@ -44,6 +45,12 @@ def test_matmul_on_each_target(any_target, layout, rows):
 def test_matmul_in_other_types(dtype, layout, rows):
     function, shapes = LAYOUTS[layout]
     agrees(function, normal(*shapes(rows, 75, 50), dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("tokens", "depth"), [(49, 45), (34, 3301)])
+def test_a_last_column_or_two(any_target, dtype, tokens, depth):
+    agrees(lambda w, x: w @ x, normal((20, depth), (depth, tokens), dtype=dtype))
 
 
 def test_batched_matmul_broadcasts():
@@ -110,9 +117,31 @@ def test_convolution(name):
     agrees(*convolution(name))
 
 
-@pytest.mark.parametrize("name", ["padded", "strided", "depthwise strided"])
+@pytest.mark.parametrize("name", ["padded", "strided", "depthwise strided", "depthwise strided and dilated"])
 def test_convolution_on_each_target(any_target, name):
     agrees(*convolution(name))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_depthwise_in_other_types(dtype):
+    function, make = convolution("depthwise strided")
+    agrees(function, lambda: tuple(x.to(dtype) for x in make()))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_one_depthwise_version_serves_every_size(stride):
+    makers = [normal((2, 6, height, width), (6, 1, 3, 3)) for height, width in [(20, 21), (3, 4), (70, 8), (9, 100)]]
+    ranges = {"x": {2: (3, 99), 3: (3, 200)}}
+    agrees(lambda x, w: F.conv2d(F.pad(x, (0, 1, 0, 1)), w, None, stride, groups=6).relu(), *makers, dynamic=ranges)
+
+
+def test_depthwise_keeps_an_infinity_in_its_windows_and_adds_in_place_once():
+    def make():
+        x, weight, total = torch.rand(1, 4, 11, 13), torch.rand(4, 1, 3, 3), torch.rand(1, 4, 11, 13)
+        x[0, 1, 0, 0] = x[0, 2, 5, -1] = x[0, 2, -1, 6] = torch.inf
+        return x, weight, total
+
+    agrees(lambda x, w, total: total.add_(F.conv2d(x, w, padding=1, groups=4)), make)
 
 
 @pytest.mark.parametrize("name", ["pointwise", "padded", "depthwise"])

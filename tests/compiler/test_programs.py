@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from compiler.agreeing import agrees, assert_close, normal
 from lampwork import linking
 from lampwork.codegen.cpu import launcher, llvm
 from lampwork.codegen.cpu.functions import emit_kernel, emit_support
-from lampwork.codegen.cpu.target import target_named
+from lampwork.codegen.cpu.target import host_target, target_named
+from lampwork.codegen.cpu.tile import Tile, emit_tile
+from lampwork.ir.dtypes import DType
 from lampwork.ir.kernel_printer import format_kernel
 from lampwork.passes import optimise
 from lampwork.runtime.plan import Plan
@@ -98,11 +101,22 @@ def test_each_target_gets_its_own_vector_instructions(blocks, name, wanted):
     assert wanted[-1] in assembly[kernels[2]] + assembly[kernels[3]]
 
 
+def test_threads_compile_the_same_code_as_one_does_and_stop_at_an_error():
+    target = host_target()
+    tiles = [Tile(DType.float32, rows, vectors, "dense") for rows in range(1, 7) for vectors in (1, 2)]
+    texts = [emit_tile(tile, target).finish() for tile in tiles]
+    assert llvm.object_codes(texts, target, threads=4) == [llvm.object_code(text, target) for text in texts]
+    before = threading.active_count()
+    with pytest.raises(RuntimeError, match="parsing error"):
+        llvm.object_codes([*texts, "nonsense"], target, threads=4)
+    assert threading.active_count() == before
+
+
 SCRIPT = """
 import torch, lampwork
 from lampwork.codegen.cpu import llvm
-compiled, object_code = [], llvm.object_code
-llvm.object_code = lambda *arguments: compiled.append(1) or object_code(*arguments)
+compiled, emit = [], llvm._emit
+llvm._emit = lambda *arguments: compiled.append(1) or emit(*arguments)
 function = lampwork.compile(lambda x: (x @ x).softmax(-1))
 for x in torch.rand(2, 20, 20):
     torch.testing.assert_close(function(x), (x @ x).softmax(-1))

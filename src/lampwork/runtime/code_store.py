@@ -6,7 +6,7 @@ import hashlib
 import json
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -16,9 +16,12 @@ from lampwork.codegen.cpu.target import Target
 from lampwork.runtime.cache import DiskCache
 from lampwork.runtime.identity import compiler_digest
 from lampwork.runtime.loader import Function, Library, ObjectCode, with_support
+from lampwork.runtime.threads import thread_count, usable_cores
 
 if TYPE_CHECKING:
     from lampwork.codegen.cpu.builder import Builder
+
+_MOST_COMPILING_THREADS = 4  # one thread writes the IR, and cannot keep more busy
 
 _loaded: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 _support: dict[tuple[str, Target], ObjectCode] = {}
@@ -34,15 +37,11 @@ def load_kernels(
     names: Iterable[str], target: Target, emit: Callable[[str], Builder] | None
 ) -> dict[str, Function] | None:
     """Loads the named functions. Returns None if one would have to be compiled and there is no `emit` to write it."""
-    functions: dict[str, Function] = {}
-    objects: list[ObjectCode] = []
-    for name in dict.fromkeys(names):
-        if (function := _loaded.get(name)) is not None:
-            functions[name] = function
-        elif (code := object_code(name, target, emit)) is not None:
-            objects.append(code)
-        else:
-            return None
+    known = {name: _loaded.get(name) for name in names}
+    functions = {name: function for name, function in known.items() if function is not None}
+    objects = object_codes([name for name in known if name not in functions], target, emit)
+    if objects is None:
+        return None
     if objects:
         library = _link(objects, target)
         for code in objects:
@@ -66,22 +65,35 @@ def support_code(name: str, target: Target) -> ObjectCode:
         return emit_support(name, target)
 
     if (name, target) not in _support:
-        code = object_code(name, target, emit)
-        assert code is not None
-        _support[name, target] = code
+        [_support[name, target]] = object_codes([name], target, emit) or []
     return _support[name, target]
 
 
-def object_code(name: str, target: Target, emit: Callable[[str], Builder] | None) -> ObjectCode | None:
-    disk, key = DiskCache.default(), digest(name, target)
-    if (entry := disk.get(key)) is not None:
-        imports, _, code = entry.partition(b"\n")
-        return ObjectCode(name, code, tuple(json.loads(imports)))
-    if emit is None:
-        return None
+def object_codes(
+    names: Sequence[str], target: Target, emit: Callable[[str], Builder] | None
+) -> list[ObjectCode] | None:
+    disk, codes = DiskCache.default(), {}
+    for name in names:
+        if (entry := disk.get(digest(name, target))) is not None:
+            imports, _, code = entry.partition(b"\n")
+            codes[name] = ObjectCode(name, code, tuple(json.loads(imports)))
+    if missing := [name for name in names if name not in codes]:
+        if emit is None:
+            return None
+        for made in _compile(missing, target, emit):
+            disk.put(digest(made.name, target), json.dumps(made.imports).encode() + b"\n" + made.code)
+            codes[made.name] = made
+    return [codes[name] for name in names]
+
+
+def _compile(names: Sequence[str], target: Target, emit: Callable[[str], Builder]) -> list[ObjectCode]:
     from lampwork.codegen.cpu import llvm  # a start from the cache does without LLVM
 
-    function = emit(name)
-    code = llvm.object_code(function.finish(), target)
-    disk.put(key, json.dumps(function.imports).encode() + b"\n" + code)
-    return ObjectCode(name, code, function.imports)
+    imports: list[tuple[str, ...]] = []
+
+    def text_of(name: str) -> str:
+        imports.append((function := emit(name)).imports)
+        return function.finish()
+
+    threads = min(thread_count(), usable_cores(), _MOST_COMPILING_THREADS)
+    return list(map(ObjectCode, names, llvm.object_codes(map(text_of, names), target, threads), imports))

@@ -11,7 +11,7 @@ from lampwork.blocks import schedule_block
 from lampwork.codegen.cpu import protocol
 from lampwork.codegen.cpu.target import Target, host_target, runnable_targets, target_named
 from lampwork.ir.graph import Graph
-from lampwork.runtime.code_store import object_code, support_code
+from lampwork.runtime.code_store import object_codes, support_code
 from lampwork.runtime.identity import compiler_digest
 from lampwork.runtime.loader import ObjectCode, with_support
 from lampwork.runtime.plan import Plan
@@ -36,12 +36,10 @@ def packed(graphs: Mapping[int, Graph], plans: Mapping[int, Plan], name: str) ->
 
 def _as_it_runs(plan: Plan, target: Target) -> tuple[Plan, list[ObjectCode]] | None:
     """This keeps what autotuning chose. None if the plan is for another target, or its code has left the cache."""
-    kernels = [object_code(name, target, None) for name in dict.fromkeys(plan.kernels)]
-    return None if None in kernels else (plan, [code for code in kernels if code is not None])
+    kernels = object_codes([*dict.fromkeys(plan.kernels)], target, None)
+    return None if kernels is None else (plan, kernels)
 
 
 def _compiled(graph: Graph, target: Target) -> tuple[Plan, list[ObjectCode]]:
     scheduled = schedule_block(graph, target)
-    plan = scheduled.plan
-    kernels = [object_code(name, target, scheduled.emit) for name in dict.fromkeys(plan.kernels)]
-    return plan, [code for code in kernels if code is not None]
+    return scheduled.plan, object_codes([*scheduled.launches], target, scheduled.emit) or []
