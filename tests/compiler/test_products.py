@@ -130,7 +130,7 @@ def test_depthwise_in_other_types(dtype):
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_one_depthwise_version_serves_every_size(stride):
-    makers = [normal((2, 6, height, width), (6, 1, 3, 3)) for height, width in [(20, 21), (3, 4), (70, 8), (9, 100)]]
+    makers = [normal((2, 6, height, width), (6, 1, 3, 3)) for height, width in [(20, 21), (4, 5), (70, 8), (9, 100)]]
     ranges = {"x": {2: (3, 99), 3: (3, 200)}}
     agrees(lambda x, w: F.conv2d(F.pad(x, (0, 1, 0, 1)), w, None, stride, groups=6).relu(), *makers, dynamic=ranges)
 

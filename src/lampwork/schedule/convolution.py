@@ -127,9 +127,9 @@ class ConvolutionWriter:
     def _as_depthwise(self) -> Group:
         """In three dimensions, of which the first may have one position and one tap."""
         op, missing = self.op, 5 - len(self.node.shape)
-        space, window, stride, dilation = (
-            (1,) * missing + tuple(sizes) for sizes in (self.node.shape[2:], self._depth[1:], op.stride, op.dilation)
-        )
+        ones = (1,) * missing
+        space, window = (*ones, *self.node.shape[2:]), (*ones, *self._depth[1:])
+        stride, dilation = (*ones, *op.stride), (*ones, *op.dilation)
         batch = named_axes("i", [self.node.shape[0], op.groups, self._filters, space[0]])
         y, x, (layer, down, across) = Axis("y", space[1]), Axis("x", space[2]), named_axes("t", window)
         row, column = (

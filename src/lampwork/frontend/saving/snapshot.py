@@ -9,8 +9,7 @@ import torch
 
 from lampwork.capture.domain import as_written
 from lampwork.capture.interpreter import sources as s
-from lampwork.capture.interpreter.guards import _evaluator
-from lampwork.capture.interpreter.sources import MISSING, Source
+from lampwork.capture.interpreter.sources import MISSING, Source, evaluator
 from lampwork.capture.outline import Change, Part
 from lampwork.capture.trace import spec_of
 from lampwork.errors import ArtifactError
@@ -38,9 +37,9 @@ class Snapshot:
             source = pending.pop()
             try:
                 parent = self.values[source.parent] if source.parent else None
-                value = function if source.step is s.ARGUMENT else _evaluator(source.step.code)(parent, source.operand)
+                value = function if source.step is s.ARGUMENT else evaluator(source.step.code)(parent, source.operand)
                 # What the process answers, such as its grad mode, is fixed in the file as it was in the call.
-                failed = [t for t in source.tests if root.step is not s.QUERY and _evaluator(t[0].fails)(value, t[1])]
+                failed = [t for t in source.tests if root.step is not s.QUERY and evaluator(t[0].fails)(value, t[1])]
             except Exception:
                 self.stale = self.stale or f"{as_written(source.spelled())} is gone"
                 continue
