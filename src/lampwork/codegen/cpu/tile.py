@@ -102,7 +102,8 @@ def emit_tile(tile: Tile, target: Target) -> Builder:
             else:
                 step(along_row.value + depth_stride * number, right)
         counters[-1].value = b.opaque(counters[-1].value + UNROLL * (1 if tile.reading == "strided" else depth_stride))
-        wanted.value = b.opaque(wanted.value + ahead_step)
+        if tile.reading == "prefetching":
+            wanted.value = b.opaque(wanted.value + ahead_step)
         panel_row.value = b.opaque(b.offset(panel_row.value, scalar, UNROLL * panel_width))
         again.value = counters[-1].value.differs(0)
     with b.loop(depth, start=unrolled, carry=[*cells, along_row]) as k:
