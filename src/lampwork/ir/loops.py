@@ -241,7 +241,7 @@ class Blocking:
     sums: Buffer
     flipped: Buffer | None  # a band of sums transposed, for statements whose buffers lie along the rows
     streams_right: bool  # the right operand comes from main memory, so its next block is worth prefetching
-    prefetches_results: bool  # they are too many to be in the cache
+    prefetches_results: bool  # their memory may be far off, or in another core's cache
 
 
 @dataclass(frozen=True, slots=True)

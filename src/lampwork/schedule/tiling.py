@@ -200,7 +200,7 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
         rows *= -(-most // rows)
     # The spare row keeps panels from starting in the same set of the cache.
     packed, sums = _scratch((panels, depth * taps + 1, width), dtype), _scratch((rows, panels * width), dtype)
-    is_large = typical(product([axis.extent for axis in core.axes])) * dtype.size > machine.l2_bytes // 2
+    is_large = typical(product([axis.extent for axis in core.axes])) * dtype.size > machine.l1_bytes
     blocking = Blocking(depth, panels, rows, band, packed, sums, flipped, streams, is_large and not flipped)
     return replace(core, left=left, blocking=blocking)
 
@@ -240,7 +240,7 @@ def _block_depthwise(core: Depthwise, machine: Machine) -> Depthwise:
     row_bytes = typical(core.x.extent) * (1 + math.prod(core.stride)) * core.image.dtype.size
     most = max(machine.l1_bytes // 2 // row_bytes, _FEWEST_BAND_ROWS * core.dilation[0])
     all_bytes = row_bytes * typical(product([axis.extent for axis in (*core.batch, core.y)]))
-    prefetches = bool(core.batch) and all_bytes > machine.l2_bytes
+    prefetches = bool(core.batch) and all_bytes > machine.l1_bytes
     return replace(core, blocking=DepthwiseBlocking(_even_block(core.y.extent, most, 1), prefetches))
 
 

@@ -99,7 +99,7 @@ class _Panel:
             return
         if 1 in (stride_along(operand.offset, tokens) for tokens in (core.columns, core.key.rows)):
             point = point.at(batch[-1], point.index(batch[-1]) + 1).at(core.key.rows, self._number * point.width)
-            self._b.prefetch(memory.address(point, operand))
+            memory.prefetch(point, operand, point.width)
 
     def _row(self, buffer: Buffer, row: int | Value) -> Value:
         return self._b.offset(self._point.frame.pointers[buffer], self._vector, row * self._point.width)

@@ -260,9 +260,12 @@ class Builder:
         else:
             self.call(f"llvm.masked.store.{value.type.mangled}.p0", VOID, value, pointer, self.constant(1, I32), mask)
 
-    def prefetch(self, pointer: Value) -> None:
-        """Asks for a line to be brought to the second-level cache. Any address will do."""
-        self.call("llvm.prefetch.p0", VOID, pointer, *[self.constant(flag, I32) for flag in (0, 2, 1)])
+    def prefetch(self, pointer: Value, *, to_write: bool = False) -> None:
+        """Asks for a line to be brought to the second-level cache. Any address will do.
+
+        A line that another core has read must be asked for `to_write`, or the store would still wait for that core.
+        """
+        self.call("llvm.prefetch.p0", VOID, pointer, *[self.constant(flag, I32) for flag in (int(to_write), 2, 1)])
 
     def stack(self, size: int) -> Value:
         pointer = Value(self, POINTER, "%" + self._fresh("v"), 0)

@@ -81,7 +81,7 @@ class _Strip:
                     total.value = b.fma(pixels, weight, total.value)
             if self._blocking.prefetches and isinstance(self._inside, Element):
                 ahead = self._run(self._in_next_plane(point).at(core.taps[0], b.constant(0)), 0)
-                b.prefetch(memory.address(ahead, self._inside))
+                memory.prefetch(ahead, self._inside)
 
     def _in_next_plane(self, point: Point) -> Point:
         return point.at(self._core.batch[-1], point.index(self._core.batch[-1]) + 1)
@@ -103,6 +103,6 @@ class _Strip:
         b, core = self._b, self._core
         if self._blocking.prefetches:
             for element in written_and_read(self._point.frame.kernel, core.y, core.x):
-                b.prefetch(memory.address(self._in_next_plane(self._point.at(core.y, y)), element))
+                memory.prefetch(self._in_next_plane(self._point.at(core.y, y)), element)
         in_order = b.shuffle(total, total, [self._order.index(n) for n in range(self._point.width)])
         run_epilogue(self._point.at(core.y, y), in_order)

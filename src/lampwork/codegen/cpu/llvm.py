@@ -102,8 +102,10 @@ def new_machine(architecture: str, cpu: str) -> Any:
     _initialise()
     host = binding.get_process_triple().replace("arm64", "aarch64")
     triple = host if host.startswith(architecture) else f"{architecture}-unknown-linux-gnu"
+    features = "+prfchw" if architecture == "x86_64" else ""  # processors without it ignore the instruction
     # Position-independent code reaches its constants in one short instruction wherever it is loaded.
-    return binding.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+    options = {"cpu": cpu, "features": features, "opt": 2, "reloc": "pic", "codemodel": "small"}
+    return binding.Target.from_triple(triple).create_target_machine(**options)
 
 
 @cache

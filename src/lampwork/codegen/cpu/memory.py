@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from lampwork.codegen.cpu import elements
 from lampwork.codegen.cpu.points import Point
-from lampwork.codegen.cpu.values import BOOL, I32, I64, Cell, Type, Value
+from lampwork.codegen.cpu.values import BOOL, I8, I32, I64, Cell, Type, Value
 from lampwork.ir.index import Index, from_terms, never_negative, stride_along, terms_of, variables
 from lampwork.ir.loops import Element, Home
+from lampwork.schedule.machine import CACHE_LINE
 
 
 def load(point: Point, element: Element) -> Value:
@@ -27,6 +28,13 @@ def address(point: Point, element: Element) -> Value:
     """Of the first lane's element, which may be out of bounds."""
     offset = point.scalar(point.split(point.resolve(element.subscripts[0]))[0])
     return point.b.offset(point.frame.pointers[element.buffer], elements.storage_type(element.dtype), offset)
+
+
+def prefetch(point: Point, element: Element, elements_on: int = 1) -> None:
+    """Asks for the lines of some elements, from the first lane's on."""
+    b, start = point.b, address(point, element)
+    for offset in range(0, elements_on * element.dtype.size, CACHE_LINE):
+        b.prefetch(b.offset(start, I8, offset), to_write=element.buffer in point.frame.written)
 
 
 def woven_order(lanes: int) -> list[int]:

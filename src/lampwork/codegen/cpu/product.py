@@ -131,7 +131,7 @@ class _Product:
                 for panel in walk(at_step, self._columns, task.panels):
                     self._pack_vector(panel, task, step - steps[0], tap)
                     if isinstance(core.right, Element) and not self._blocking.streams_right:
-                        b.prefetch(memory.address(panel.at(core.depth[0], step + _ROWS_AHEAD), core.right))
+                        memory.prefetch(panel.at(core.depth[0], step + _ROWS_AHEAD), core.right, self._width)
 
     def _pack_taps(self, panel: Point, task: Task, steps: Range) -> None:
         """The longest axis, a convolution's channels, goes innermost, so that its steps share masks and offsets."""
@@ -181,13 +181,11 @@ class _Product:
 
     def _prefetch_results(self, task: Task, first_row: Value, number: Value) -> None:
         """Asks for what the statements will touch, so that it arrives while the tile runs."""
-        b, core = self._b, self._core
+        core = self._core
         point = task.point.at(core.columns, (task.panels[0] + number) * self._width)
         for element in written_and_read(self._frame.kernel, core.left.rows, core.columns):
             for row in range(self._tile_rows):
-                start = memory.address(point.at(core.left.rows, first_row + row), element)
-                for offset in range(0, self._width * element.dtype.size, CACHE_LINE):
-                    b.prefetch(b.offset(start, I8, offset))
+                memory.prefetch(point.at(core.left.rows, first_row + row), element, self._width)
 
     def _finish(self, task: Task, rows: tuple[Value, Value], sums: Value) -> None:
         if (flipped := self._blocking.flipped) is None:

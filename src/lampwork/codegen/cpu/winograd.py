@@ -132,7 +132,7 @@ class _Winograd:
     def _prefetch_pixels(self, point: Point, row: Value, column: Value) -> None:
         core = self._core
         for element in elements_in(core.image):
-            self._b.prefetch(memory.address(point.at(core.row, row).at(core.column, column + core.MARGIN), element))
+            memory.prefetch(point.at(core.row, row).at(core.column, column + core.MARGIN), element)
 
     def _transform_image(self, task: Task, first: Value, depth: Value) -> None:
         b, lanes = self._b, self._lanes
