@@ -46,7 +46,16 @@ ALLOWANCES = {
 
 
 # Disagreements that stand, and what differs. The sweep still reports them.
-FAULTS = {}
+FAULTS = {
+    "nn.functional.multi_head_attention_forward": (
+        "Rounding, in one ill-conditioned sample. Our error is 4.7e-6 and eager's 3e-7, but eager's reaches 8.8e-6 on "
+        "inputs a rounding away."
+    ),
+    "nn.functional.linear_cross_entropy.chunked_none": (
+        "One sample with an infinite class weight. Eager rounds a tiny log-probability to zero, and gets NaN. We keep "
+        "it and get an infinity, as eager does in float32."
+    ),
+}
 
 
 def is_known(name, dtype):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lampwork.ir.dtypes import DType
@@ -89,9 +90,13 @@ def binary_cross_entropy_with_logits(
 ) -> Value:
     same_floats(x, target, weight, positive_weight)
     expect(x.shape == target.shape, "eager may raise")
+    rounded = partial(promoted, dtype=x.dtype)  # eager composes it of operators, which each round to a half type
     x, target = x.widen(), target.widen()
-    emphasis = None if positive_weight is None else (positive_weight.widen() - 1) * target + 1
-    return _reduced(_weighted((1 - target) * x - _weighted(log_sigmoid(x), emphasis), weight), reduction)
+    likelihood = rounded(log_sigmoid(x))
+    if positive_weight is not None:
+        likelihood = rounded(likelihood * rounded(rounded(rounded(positive_weight.widen() - 1) * target) + 1))
+    losses = rounded(rounded(rounded(1 - target) * x) - likelihood.expand(x.shape))
+    return _reduced(rounded(_weighted(losses, weight)), reduction)
 
 
 def _classes(call: Call, x: Value, target: Value, weight: Value | None, ignored: Index) -> tuple[Value, Value, Value]:

@@ -34,6 +34,7 @@ _FOLD: dict[str, Callable[[int, int], int]] = {
 class _Scope:
     block: str  # the label of the basic block that is being written
     floor: int  # the outermost scope to which an instruction may move from here
+    keeps_from: int = 1 << 30  # a branch keeps the instructions whose operands are this deep
     lines: list[str] = field(default_factory=list)
     shared: dict[str, Value] = field(default_factory=dict)
 
@@ -71,6 +72,8 @@ class Builder:
             if (value := scope.shared.get(instruction)) is not None:
                 return value
         depth = max([self._scopes[-1].floor, *[operand.depth for operand in operands]])
+        for inner in range(depth + 1, len(self._scopes)):
+            depth = inner if depth >= self._scopes[inner].keeps_from else depth
         value = self._scopes[depth].shared[instruction] = self._define(type_, instruction, depth)
         return value
 
@@ -310,12 +313,12 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, *, carry: Sequence[Cell] = (), hoists: bool = False) -> Iterator[None]:
-        """With `hoists`, instructions may move out: the condition must protect none that does not vary with it."""
+        """With `hoists`, what varies less often than the condition moves out, so it must not need protecting."""
         if condition.known:
             yield
             return
         head, initial = self._fresh("then"), [cell.value for cell in carry]
-        inner = _Scope(head, self._scopes[-1].floor if hoists else len(self._scopes))
+        inner = _Scope(head, self._scopes[-1].floor if hoists else len(self._scopes), condition.depth)
         self._scopes.append(inner)
         yield
         self._scopes.pop()
