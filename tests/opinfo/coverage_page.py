@@ -32,10 +32,10 @@ and `lampwork.versions(compiled)` lists it under `torch_ops`. `LAMPWORK_LOGS=gra
 
 PyTorch {torch}'s OpInfo and ModuleInfo databases, run through `lampwork.compile`. An entry is *compiled* if on every
 sample a program ran with no computing operator left to PyTorch. Every other sample has its tensors made
-non-contiguous. The sweep is not complete where there is a limit: a larger entry had at least that many run.
+non-contiguous.
 
-| Type | Operators | Compiled | Modules | Compiled | Samples run | Limit for an entry | Entries that disagree |
-|---|--:|--:|--:|--:|--:|--:|--:|
+| Type | Operators | Compiled | Modules | Compiled | Samples run | Entries that disagree |
+|---|--:|--:|--:|--:|--:|--:|
 {totals}
 
 Each sample is compared with eager on its first call, then on new values, and, if it compiled, with NaN, infinities,
@@ -68,8 +68,7 @@ def measure(verdicts):
         counts = [count for kind in kinds for count in (len(kind), sum(verdict.is_native for verdict in kind))]
         extents = [(verdict.tried, verdict.available) for verdict in group]
         run, whole = sum(map(min, extents)), sum(samples for _, samples in extents)
-        limit = min((tried for tried, samples in extents if tried < samples), default=None)
-        totals[dtype] = [*counts, run, whole, limit, sum(bool(v.failures) for v in group)]
+        totals[dtype] = [*counts, run, whole, sum(bool(v.failures) for v in group)]
         for verdict in group:
             if verdict.failures:
                 disagree[verdict.name].append(dtype)
@@ -101,10 +100,10 @@ def _row(*cells):
     return f"| {' | '.join(str(cell).replace('|', chr(92) + '|') for cell in cells)} |"
 
 
-def _total(dtype, operators, compiled, modules, compiled_modules, run, whole, limit, failed):
+def _total(dtype, operators, compiled, modules, compiled_modules, run, whole, failed):
     share = "" if dtype == ERRORS or not operators else f"{compiled} ({compiled / operators:.0%})"
-    extent = f"{run:,} of {whole:,}", limit or "none"
-    return _row(dtype, operators, share, modules or "", compiled_modules if modules else "", *extent, failed)
+    extent = f"{run:,} of {whole:,}"
+    return _row(dtype, operators, share, modules or "", compiled_modules if modules else "", extent, failed)
 
 
 def render(measured):

@@ -55,6 +55,17 @@ FAULTS = {
         "One sample with an infinite class weight. Eager rounds a tiny log-probability to zero, and gets NaN. We keep "
         "it and get an infinity, as eager does in float32."
     ),
+    "nn.functional.nll_loss": (
+        "For a permuted 4-D input, eager's backward pass raises that it must be contiguous. Ours gives the gradient."
+    ),
+    "masked.prod": (
+        "The product is NaN, and so is every gradient but that of the NaN element itself. Eager divides the product by "
+        "it. Under any tracer PyTorch multiplies the other elements instead, which gives the true derivative."
+    ),
+    "linalg.eig": (
+        "Eager's backward pass raises if the loss depends on the eigenvectors' phase. Under any tracer PyTorch leaves "
+        "that check out."
+    ),
 }
 
 
