@@ -13,7 +13,7 @@ from suite import WORKLOADS, markdown
 
 import lampwork
 from lampwork.bench.workload import load
-from lampwork.report.limits import machine_limits
+from lampwork.report.limits import machine_limits, multiply_loop
 
 _ROUNDS, _TURN_SECONDS = 7, 0.1
 
@@ -25,6 +25,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_grad_enabled(False)
     threads, limits, rows = torch.get_num_threads(), machine_limits(), []
+    control = multiply_loop()  # shows what the machine allows at the time, as its cores may be shared
     for name in options.workloads or WORKLOADS:
         workload = load(WORKLOADS[name])
         compiled = lampwork.compile(workload.model)
@@ -32,14 +33,15 @@ def main() -> None:
         if options.kernels:
             print(f"{name}\n{report}\n")
         call = partial(compiled, *workload.args, **workload.kwargs)
-        turns = [(_turn(call, 1), _turn(call, threads)) for _ in range(_ROUNDS)]
-        alone, together = map(statistics.median, zip(*turns))
+        turns = [[_turn(work, count) for count in (1, threads) for work in (call, control)] for _ in range(_ROUNDS)]
+        together = statistics.median(turn[2] for turn in turns)
+        gain, possible = (statistics.median(turn[n] / turn[n + 2] for turn in turns) for n in (0, 1))
         flops = sum(kernel.flops_per_second * kernel.seconds for kernel in report.kernels) / together
         moved = sum(kernel.bytes_per_second * kernel.seconds for kernel in report.kernels) / together
         arithmetic = f"{flops / 1e9:.0f} ({flops / limits.flops:.0%})" if flops else "-"
-        rows.append([name, arithmetic, f"{moved / 1e9:.0f}", f"{alone / together:.2f}x"])
+        rows.append([name, arithmetic, f"{moved / 1e9:.0f}", f"{gain:.2f}x", f"{threads * possible:.2f}x"])
     print(f"{threads} threads: {limits.flops / 1e9:.0f} GFLOP/s at peak, {limits.bytes / 1e9:.0f} GB/s from memory\n")
-    print(markdown(["", "GFLOP/s (of peak)", "GB/s", "over one thread"], rows))
+    print(markdown(["", "GFLOP/s (of peak)", "GB/s", "over one thread", "the same for multiply-adds"], rows))
 
 
 def _turn(call: Callable[[], object], threads: int) -> float:

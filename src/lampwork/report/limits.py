@@ -42,10 +42,20 @@ def _limits(threads: int) -> Limits:
     return Limits(flops / min(multiplying, again), data.nbytes / reading, threads)
 
 
-def _best(write: Callable[[Builder], None], data: np.ndarray, runs: int) -> float:
+def multiply_loop() -> Callable[[], None]:
+    """Gives every thread the same fixed number of multiply-adds, and nothing to share."""
+    run, data = _program(_multiply).at(), np.ones(1024, np.float32)
+    return lambda: run(data.ctypes.data)
+
+
+def _program(write: Callable[[Builder], None]) -> NativeProgram:
     plan = Plan([Step("loop", 0, tensor_argument(0))], [0], [], [], [], [], work=1 << 40)
+    return NativeProgram(plan, {"loop": load_kernel(write)})
+
+
+def _best(write: Callable[[Builder], None], data: np.ndarray, runs: int) -> float:
     seconds: list[float] = []
-    run = clocked(NativeProgram(plan, {"loop": load_kernel(write)}), lambda _, times: seconds.extend(times)).at()
+    run = clocked(_program(write), lambda _, times: seconds.extend(times)).at()
     for _ in range(runs):
         run(data.ctypes.data)
     return min(seconds)
