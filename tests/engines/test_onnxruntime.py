@@ -37,6 +37,8 @@ def models(monkeypatch):
         return make(self, model)
 
     monkeypatch.setattr(onnx_runtime.OnnxRuntime, "_session", spy)
+    # An earlier test's session stays shared until it is collected.
+    monkeypatch.setattr(onnx_runtime, "_sessions", type(onnx_runtime._sessions)())
     return made
 
 
