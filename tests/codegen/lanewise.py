@@ -8,7 +8,7 @@ import pytest
 
 from lampwork.codegen.cpu import elements
 from lampwork.codegen.cpu.builder import Builder
-from lampwork.codegen.cpu.llvm import object_code
+from lampwork.codegen.cpu.llvm import object_codes
 from lampwork.codegen.cpu.target import runnable_targets, target_named
 from lampwork.codegen.cpu.values import I64, POINTER
 from lampwork.runtime.loader import Library, ObjectCode
@@ -42,7 +42,7 @@ def declared_imports(text):
 
 def compile_lanewise(target, lanes, function, operand_types, result_type):
     text = module_text(target, lanes, function, operand_types, result_type)
-    library = Library([ObjectCode("lanewise", object_code(text, target), declared_imports(text))])
+    library = Library([ObjectCode("lanewise", object_codes([text], target, threads=1)[0], declared_imports(text))])
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * (len(operand_types) + 1))
 
     def run(*arrays):

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from compiler.agreeing import agrees, normal
+from lampwork.runtime import code_store
 
 LAYOUTS = {
     "plain": (lambda a, b: a @ b, lambda m, k, n: [(m, k), (k, n)]),
@@ -48,9 +49,12 @@ def test_matmul_in_other_types(dtype, layout, rows):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("tokens", "depth"), [(49, 45), (34, 3301)])
-def test_a_last_column_or_two(any_target, dtype, tokens, depth):
+@pytest.mark.parametrize(("tokens", "depth"), [(65, 77), (34, 3301)])
+def test_a_last_column_or_two(any_target, dtype, tokens, depth, monkeypatch):
+    linked, support_code = [], code_store.support_code
+    monkeypatch.setattr(code_store, "support_code", lambda name, to: linked.append(name) or support_code(name, to))
     agrees(lambda w, x: w @ x, normal((20, depth), (depth, tokens), dtype=dtype))
+    assert any(name.endswith("_dots") for name in linked)
 
 
 def test_batched_matmul_broadcasts():

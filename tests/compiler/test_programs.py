@@ -105,7 +105,7 @@ def test_threads_compile_the_same_code_as_one_does_and_stop_at_an_error():
     target = host_target()
     tiles = [Tile(DType.float32, rows, vectors, "dense") for rows in range(1, 7) for vectors in (1, 2)]
     texts = [emit_tile(tile, target).finish() for tile in tiles]
-    assert llvm.object_codes(texts, target, threads=4) == [llvm.object_code(text, target) for text in texts]
+    assert llvm.object_codes(texts, target, threads=4) == llvm.object_codes(texts, target, threads=1)
     before = threading.active_count()
     with pytest.raises(RuntimeError, match="parsing error"):
         llvm.object_codes([*texts, "nonsense"], target, threads=4)

@@ -48,7 +48,7 @@ _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _BAND_ROWS = 48  # whole tiles and whole cache lines
 _FEWEST_SKIPPABLE_KEYS = 96
 _MOST_THIN_ROWS = 8
-_FEWEST_BAND_ROWS = 28
+_ROWS_FOR_EACH_READ_TWICE = 16
 
 
 def orient(group: Group, machine: Machine) -> None:
@@ -238,7 +238,8 @@ def _block_winograd(core: Winograd, machine: Machine) -> Winograd:
 def _block_depthwise(core: Depthwise, machine: Machine) -> Depthwise:
     # A band stays in the first-level cache from one strip to the next, but the rows around it are read twice.
     row_bytes = typical(core.x.extent) * (1 + math.prod(core.stride)) * core.image.dtype.size
-    most = max(machine.l1_bytes // 2 // row_bytes, _FEWEST_BAND_ROWS * core.dilation[0])
+    read_twice = (estimate(core.taps[1].extent) - 1) * core.dilation[0]
+    most = max(machine.l1_bytes // 2 // row_bytes, _ROWS_FOR_EACH_READ_TWICE * read_twice, 1)
     all_bytes = row_bytes * typical(product([axis.extent for axis in (*core.batch, core.y)]))
     prefetches = bool(core.batch) and all_bytes > machine.l1_bytes
     return replace(core, blocking=DepthwiseBlocking(_even_block(core.y.extent, most, 1), prefetches))
@@ -251,9 +252,8 @@ def _block_attention(core: Attend, machine: Machine) -> Attend:
     may_be_long = _at_most(core.key.rows.extent, _FEWEST_SKIPPABLE_KEYS) == _FEWEST_SKIPPABLE_KEYS
     skips_hidden = core.bias is not None and may_be_long and abs(core.op.scale) <= 16
     batch, offsets = moving(core.batch), [element.offset for element in elements_in(core.key.value)]
-    if (
-        estimate(core.key.rows.extent) < _FEWEST_SKIPPABLE_KEYS
-    ):  # short rows of neighbouring sequences share lines and pages
+    if estimate(core.key.rows.extent) < _FEWEST_SKIPPABLE_KEYS:
+        # Short rows of neighbouring sequences share lines and pages.
         batch = tuple(sorted(batch, key=lambda axis: -sum(estimate(stride_along(x, axis) or 0) for x in offsets)))
     blocking = AttentionBlocking(
         batch,

@@ -24,10 +24,6 @@ _emit_unlocked = getattr(getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", No
 _idle_machines: dict[tuple[str, str], list[Any]] = defaultdict(list)
 
 
-def object_code(text: str, target: Target) -> bytes:
-    return object_codes([text], target, threads=1)[0]
-
-
 def object_codes(texts: Iterable[str], target: Target, threads: int) -> list[bytes]:
     """Other threads start on the first texts while this one is still writing the later ones."""
     waiting: deque[tuple[int, Any, Any]] = deque()

@@ -30,10 +30,10 @@ def address(point: Point, element: Element) -> Value:
     return point.b.offset(point.frame.pointers[element.buffer], elements.storage_type(element.dtype), offset)
 
 
-def prefetch(point: Point, element: Element, elements_on: int = 1) -> None:
+def prefetch(point: Point, element: Element, count: int = 1) -> None:
     """Asks for the lines of some elements, from the first lane's on."""
     b, start = point.b, address(point, element)
-    for offset in range(0, elements_on * element.dtype.size, CACHE_LINE):
+    for offset in range(0, count * element.dtype.size, CACHE_LINE):
         b.prefetch(b.offset(start, I8, offset), to_write=element.buffer in point.frame.written)
 
 
