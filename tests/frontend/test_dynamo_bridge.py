@@ -1,5 +1,6 @@
 """The route through Dynamo and AOTAutograd."""
 
+import copy
 import gc
 from unittest import mock
 
@@ -169,3 +170,18 @@ def test_reset_forgets_which_sizes_varied(compile_with_dynamo):
     second = defined_afresh()
     second(torch.ones(4))
     assert [version.dynamic for version in lampwork.versions(second)] == [False]
+
+
+@pytest.mark.parametrize("compile_", [through_torch, lampwork.compile])
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimizers_step_runs_our_kernels(compile_, foreach):
+    models = [model := nn.Linear(5, 3), copy.deepcopy(model)]
+    steps = [torch.optim.AdamW(model.parameters(), lr=0.1, foreach=foreach).step for model in models]
+    steps[0] = compile_(steps[0])
+    for x in torch.randn(4, 2, 5):
+        for model, step in zip(models, steps):
+            model.zero_grad()
+            model(x).square().sum().backward()
+            step()
+        torch.testing.assert_close(*[list(model.parameters()) for model in models])
+    assert kernels_ran(steps[0]) >= 3 and not any(version.torch_ops for version in lampwork.versions(steps[0]))

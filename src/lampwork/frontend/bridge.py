@@ -35,7 +35,10 @@ def compile_dynamo_graph(
 ) -> Runner:
     guard_empty_hooks()
     version.provenance = provenance_of(module)
-    stages = _Stages(settings, version, fullgraph, example_inputs)
+    # AOTAutograd puts these before the inputs. Dynamo keeps an optimizer's weights and state in the module.
+    kinds = module.named_parameters, module.named_buffers
+    held = [tensor for named in kinds for _, tensor in named(remove_duplicate=False)]
+    stages = _Stages(settings, version, fullgraph, [*held, *example_inputs])
     lower = aot_autograd(
         fw_compiler=stages.forward,
         bw_compiler=stages.backward,
@@ -49,16 +52,15 @@ def compile_dynamo_graph(
         finally:
             stages.real_inputs = ()  # so that no weight is kept alive
     written = stages.written_inputs
-    if written and stages.input_count != len(example_inputs):
-        # AOTAutograd merged aliased inputs, and no guard says that the next call's will be aliased the same way.
-        version.reason += "; runs in PyTorch, as it writes to an input that aliases another"
+    if written and (obstacle := _obstacle_to_writing(stages, len(held), len(example_inputs))):
+        version.reason += f"; runs in PyTorch, as {obstacle}"
         logs.graph_breaks.info(version.reason)
         return module.forward
     if stages.made is not None:
         compiled = hooking_node(compiled, module, stages.made, written)
 
     def run(*inputs: Any) -> Any:
-        if written and written_input_overlaps(inputs, written):
+        if written and written_input_overlaps([*held, *inputs], written):
             logs.graph_breaks.info("a call runs in PyTorch, as it writes to an input that overlaps another")
         else:
             try:
@@ -68,6 +70,13 @@ def compile_dynamo_graph(
         return module(*inputs)
 
     return run
+
+
+def _obstacle_to_writing(stages: _Stages, held: int, given: int) -> str | None:
+    if stages.input_count != held + given:
+        # AOTAutograd merged aliased inputs, and no guard says that the next call's will be aliased the same way.
+        return "it writes to an input that aliases another"
+    return "it needs gradients, writes, and has tensors at fixed addresses" if held and stages.made else None
 
 
 def guard_empty_hooks() -> None:
