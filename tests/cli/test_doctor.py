@@ -1,8 +1,7 @@
 import os
 import subprocess
 import sys
-
-import torch
+from importlib import metadata
 
 from lampwork.cli import main
 from lampwork.codegen.cpu.target import host_target
@@ -21,7 +20,7 @@ def test_doctor_describes_the_machine(tmp_path):
     assert found["threads"].startswith("1, ")
     assert found["cache"] == f"{tmp_path}: 1 entries, 0.0 of 512 MiB"
     assert found["back end"].endswith("is registered")
-    assert f"torch {torch.__version__}" in found["required"]
+    assert f"torch {metadata.version('torch')}" in found["required"]
 
 
 def test_doctor_says_why_the_cache_is_unused(tmp_path, monkeypatch, capsys):

@@ -24,6 +24,7 @@ from lampwork.capture.recorder import NEEDS_GRADIENTS, Recorder, is_ordinary, te
 from lampwork.capture.symbolic import size_models  # noqa: F401  (it registers models)
 from lampwork.capture.symbolic.history import Policy
 from lampwork.capture.symbolic.numbers import TRACKED
+from lampwork.capture.symbolic.products import spellings_of
 from lampwork.capture.symbolic.tracer import map_leaves
 from lampwork.capture.trace import Unsupported, Value
 from lampwork.ir.index import product
@@ -177,15 +178,17 @@ class TensorDomain(Domain):
                 return _without_autocast_cache(function, args, kwargs)
             roots = [value.root for value in map(recorder.find, tensors_in((args, kwargs))) if value is not None]
             writes, unread, recorder.before_draws = [root.writes for root in roots], dict(recorder.unread), None
-            try:
-                return tracer.lower(_without_autocast_cache(function, *lifted))
-            except Exception as error:
-                if writes != [root.writes for root in roots]:  # so it can't be called again
-                    raise
-                if recorder.before_draws is not None:
-                    self.vm.give_up(f"{name} draws random numbers and then needs fixed sizes")
-                    recorder.before_draws()
-                logs.recompiles.info("%s at %s needs fixed sizes: %.100r", name, self.where(), error)
+            for spelling in spellings_of(function):
+                try:
+                    return tracer.lower(_without_autocast_cache(spelling, *lifted))
+                except Exception as error:
+                    if writes != [root.writes for root in roots]:  # so it can't be called again
+                        raise
+                    if recorder.before_draws is not None:
+                        self.vm.give_up(f"{name} draws random numbers and then needs fixed sizes")
+                        recorder.before_draws.restore()
+                    refusal = repr(error)
+            logs.recompiles.info("%s at %s needs fixed sizes: %.100s", name, self.where(), refusal)
             recorder.unread, recorder.blanks = unread, []
         return _without_autocast_cache(function, *tracer.pin((args, kwargs)))
 

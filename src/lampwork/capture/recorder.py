@@ -15,6 +15,7 @@ from lampwork.capture.symbolic.history import Policy
 from lampwork.capture.symbolic.tracer import Tracer
 from lampwork.capture.symbolic.view_rules import NoRule
 from lampwork.capture.trace import Node, Trace, Unsupported, Value, View, spec_of
+from lampwork.drawing import RandomState, draws, without_drawing
 from lampwork.ir.origin import Origin
 from lampwork.normal_form import check
 
@@ -48,7 +49,7 @@ class Recorder(TorchDispatchMode):
         self.unread: dict[Value, torch.Tensor] = {}  # see `TensorDomain.call`, which fills and inspects this
         self.blanks: list[Value] = []  # likewise: the tensors made uninitialised
         self.operator_count = 0
-        self.before_draws: Callable[[], None] | None = None  # undoes the draws since `TensorDomain` last cleared it
+        self.before_draws: RandomState | None = None  # those made since `TensorDomain` last cleared it
         self.internal_error: Exception | None = None
         self.depth = 0  # of operators being handled, during which PyTorch has taken this mode off its stack
         self._is_installed = False
@@ -185,9 +186,10 @@ class Recorder(TorchDispatchMode):
             raise Unsupported(f"it calls the custom operator {op}")
         if len(self.trace.nodes) > _MOST_NODES:
             raise Unsupported(f"it runs more than {_MOST_NODES} operators")
-        self.is_random |= traits.is_random
-        if traits.is_random and self.tracer.is_active and self.before_draws is None:
-            self.before_draws = _random_state_restorer()
+        if draws(op, args, kwargs):
+            self.is_random = True
+            if self.tracer.is_active and self.before_draws is None:
+                self.before_draws = RandomState()
         if op is aten.lift_fresh.default:
             if self.find(tensor := self.execute(op, args, kwargs)) is None:
                 self.lift(tensor)
@@ -281,7 +283,7 @@ class Recorder(TorchDispatchMode):
         self._bind(tensor, self._view_of(tensor, node, View(node, None)))
 
     def _write(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        traits, twin = traits_of(op), functional_twin(op)
+        traits, twin, is_random = traits_of(op), functional_twin(op), draws(op, args, kwargs)
         targets = tensors_in([kwargs[place] if isinstance(place, str) else args[place] for place in traits.written])
         if twin is None or traits_of(twin).depends_on_data:
             raise Unsupported(f"{op} has no functional form")
@@ -290,14 +292,14 @@ class Recorder(TorchDispatchMode):
             if any(self.value_of(target).root.placeholder is not None for target in targets):
                 raise Unsupported(f"{NEEDS_GRADIENTS} through a write to an input")
         operands = with_defaults(op, args)  # the twin may have other defaults, or none
-        if traits.is_random and len(tensors_in(args)) == 1 and traits.written == (0,) and not args[0].is_contiguous():
+        if is_random and len(tensors_in(args)) == 1 and traits.written == (0,) and not args[0].is_contiguous():
             # In place the numbers are drawn in memory order, and by the twin in the order of the subscripts.
             order = sorted(range(args[0].dim()), key=lambda dim: -args[0].stride(dim))
             targets = [self.apply(aten.permute.default, args[0], order)]
             operands = (targets[0], *operands[1:])
         values = [self.value_of(target) for target in targets]
         # The twin runs too, since only PyTorch knows the dtype and strides that it gives.
-        with _same_random_numbers_afterwards(targets[0].device, enabled=traits.is_random):
+        with without_drawing() if is_random else contextlib.nullcontext():
             results = tensors_in(
                 self.expand(twin, *operands, **{k: v for k, v in kwargs.items() if k not in traits.written})
             )
@@ -316,7 +318,7 @@ class Recorder(TorchDispatchMode):
         if len(results) != len(targets):
             raise Unsupported(f"{op} has no functional form")
         for target, value, result in zip(targets, values, results):
-            if traits.is_random and not torch.equal(result.to(target.dtype), target):
+            if is_random and not torch.equal(result.to(target.dtype), target):
                 raise Unsupported(f"{op} draws its numbers in an order that {twin} doesn't")
             self._store(target, value, result)
 
@@ -398,21 +400,3 @@ def _spec(op: Any, result: Any) -> Any:
     # Attention on a GPU also gives its two lengths, which only its own derivative uses.
     plain = (type(None), int) if "attention" in op.__name__ else type(None)
     return tuple(None if isinstance(element, plain) else _spec(op, element) for element in result)
-
-
-def _random_state_restorer() -> Callable[[], None]:
-    on_cpu, on_gpus = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def restore() -> None:
-        torch.set_rng_state(on_cpu)
-        torch.cuda.set_rng_state_all(on_gpus)
-
-    return restore
-
-
-def _same_random_numbers_afterwards(device: torch.device, *, enabled: bool) -> Any:
-    if not enabled:
-        return contextlib.nullcontext()
-    if device.type == "cpu":
-        return torch.random.fork_rng(devices=[])
-    return torch.random.fork_rng(devices=[device], device_type=device.type)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Fill
 from lampwork.ir.index import Formula
 from lampwork.lowering import maths
 from lampwork.lowering.maths import INF, exp, floor, fma, isinf, log, log1p, maximum, minimum, sqrt, tanh
@@ -61,6 +62,7 @@ elementwise("maximum clamp_min", 2, "bif")(maximum)
 elementwise("minimum clamp_max", 2, "bif")(minimum)
 elementwise("fmax", 2, "bif")(lambda x, y: where(x.isnan() | (x < y), y, x))
 elementwise("fmin", 2, "bif")(lambda x, y: where(x.isnan() | (y < x), y, x))
+elementwise("prims::fma", 3)(maths.fma)
 elementwise("reciprocal")(lambda x: 1 / x)
 elementwise("rsqrt")(lambda x: 1 / sqrt(x))
 elementwise("frac")(lambda x: x - x.map("trunc"))
@@ -272,9 +274,14 @@ def nextafter(call: Call, x: Value, y: Value) -> Value:
     return promoted(x, call.dtype).map("nextafter", promoted(y, call.dtype))
 
 
+def _is_the_number_nan(x: Value | None) -> bool:
+    return x is not None and isinstance(x.node.op, Fill) and x.node.op.value != x.node.op.value
+
+
 @elementwise("clamp", 3, "if")
 def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
     expect(low is not None or high is not None, "eager raises")
+    expect(not any(map(_is_the_number_nan, (low, high))), "a NaN bound, which some releases of PyTorch ignore")
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 

@@ -65,5 +65,5 @@ def form_with_tensors(
 
 
 def fits(numbers: Numbers, number: float, dtype: torch.dtype) -> bool:
-    """Guards this too, as eager refuses to fill or clamp with a number that the type can't hold."""
-    return not numbers.compute(float.__gt__, numbers.compute(float.__abs__, number), torch.finfo(dtype).max)
+    """Guards this too, as eager refuses to fill or clamp with a number that the type can't hold. NaN doesn't fit."""
+    return bool(numbers.compute(float.__le__, numbers.compute(float.__abs__, number), torch.finfo(dtype).max))
