@@ -57,6 +57,15 @@ def test_a_convolutional_net_updates_its_statistics(route):
     assert record.torch_ops == ()
 
 
+def test_a_channels_last_net_with_global_pooling_stays_on_our_own_capture():
+    def make():
+        layers = nn.Conv2d(2, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(4, 3, 1)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    [record] = agrees(training(make, lambda: torch.randn(3, 2, 6, 6).to(memory_format=torch.channels_last)))
+    assert record.torch_ops == ()
+
+
 @pytest.mark.parametrize("budget", [1, 0])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers(kind, budget):

@@ -44,7 +44,7 @@ def test_each_budget_gives_eagers_gradients_and_saves_no_more_than_it_may(route)
     most = saved_by(1, route)
     assert 0.3 * most < saved_by(0.6, route) <= 0.6 * most
     assert 0 < saved_by("600KiB", route) <= 600 * 1024
-    assert saved_by(0, route) == 3 * randomness.STATE_BYTES
+    assert saved_by(0, route) == 3 * randomness.state_bytes(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("budget", [1, 0.4, 0])
@@ -84,7 +84,7 @@ def test_other_draws_are_repeated_without_moving_the_generator(route):
         return (x * torch.randn_like(x)).sin() * torch.rand(4000) * x[torch.randperm(4000)]
 
     [record] = agrees(differentiating(function, (4000,)), route, activation_memory_budget=0)
-    assert record.saved_bytes == 3 * randomness.STATE_BYTES
+    assert record.saved_bytes == 3 * randomness.state_bytes(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("budget", [1, 0.5, 0])

@@ -23,7 +23,7 @@ class FakeGraphs(TorchDispatchMode):
     @contextlib.contextmanager
     def recording(self):
         launch = interpreter._launch
-        noting = mock.patch.object(interpreter, "_launch", lambda *a: self._graphs[-1].append(partial(launch, *a)))
+        noting = mock.patch.object(interpreter, "_launch", lambda *arguments: self.add(partial(launch, *arguments)))
         with noting, torch.random.fork_rng(devices=[]), self:
             yield
 
@@ -36,11 +36,15 @@ class FakeGraphs(TorchDispatchMode):
 
         def again():
             for old, new in zip(pytree.tree_leaves(kept), pytree.tree_leaves(func(*args, **kwargs))):
-                old.copy_(new)
+                if isinstance(old, torch.Tensor):
+                    old.copy_(new)
 
         if not (func.is_view or func._schema.is_mutable or "empty" in func.__name__):
-            self._graphs[-1].append(again)
+            self.add(again)
         return result
+
+    def add(self, node):
+        self._graphs[-1].append(node)
 
     def cut(self):
         self._graphs.append([])

@@ -57,7 +57,7 @@ class Routine:
         tensors = import_tensors(self.version.operators or self._devices)
         if not self._needs_torch:
             return self._run(tensors, bound, given, gives_tensors)
-        with tensors.as_recorded(self._devices, may_stop=bool(self.version.checks)):
+        with tensors.as_recorded(may_stop=bool(self.version.checks)):
             return self._run(tensors, bound, given, gives_tensors)
 
     def _run(self, kit: ModuleType, bound: Bound, given: dict[int, Any], gives_tensors: bool) -> Any:

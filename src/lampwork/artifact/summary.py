@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lampwork.artifact.arguments import describe
 from lampwork.artifact.code import usable_target
 from lampwork.artifact.container import Container, reading
-from lampwork.artifact.manifest import Manifest
+from lampwork.artifact.manifest import TRITON, Manifest
 
 
 class Summary(NamedTuple):
@@ -29,10 +29,11 @@ class Summary(NamedTuple):
         weights = _in_units(self.weight_bytes)
         weights += f"; {self.weights_left_out} tensors are left to load(path, model)" * bool(self.weights_left_out)
         here = f"this machine uses {self.runs_here}" if self.runs_here else "here it is rebuilt from the graph"
+        code = ", ".join(self.targets) or "none"
         rows = {
             "accepts": self.accepts,
             "weights": [weights],
-            "machine code": [f"{', '.join(self.targets) or 'none'}; {here}"],
+            "machine code": [code if self.targets == (TRITON,) else f"{code}; {here}"],
             "needs PyTorch": [f"for {', '.join(self.torch_ops)}" if self.torch_ops else "no"],
             "not covered": self.uncovered or ["no branch on tensor values"],
         }

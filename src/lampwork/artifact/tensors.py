@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from lampwork.artifact import arrays
 from lampwork.artifact.expressions import FUNCTIONS
 from lampwork.artifact.layouts import ELEMENTS, Layout
+from lampwork.drawing import RandomState
 from lampwork.errors import ArtifactError, CheckFailed
 from lampwork.normal_form import check
 from lampwork.runtime.arena import HUGE_PAGE, prefer_huge_pages
@@ -108,15 +109,13 @@ def operator_named(name: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def as_recorded(devices: Sequence[str], *, may_stop: bool) -> Iterator[None]:
+def as_recorded(*, may_stop: bool) -> Iterator[None]:
     """The program already holds autocast's casts. If it stops at a check, it has drawn no random numbers."""
-    generators = [torch.default_generator] if may_stop else []
-    generators += [torch.cuda.default_generators[torch.device(d).index] for d in devices if may_stop and "cuda" in d]
-    states = [generator.get_state() for generator in generators]
+    state = RandomState() if may_stop else None
     try:
         with torch.no_grad(), torch._C._DisableAutocast():
             yield
     except CheckFailed:
-        for generator, state in zip(generators, states):
-            generator.set_state(state)
+        if state is not None:
+            state.restore()
         raise

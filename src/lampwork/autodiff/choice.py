@@ -33,7 +33,7 @@ from lampwork.autodiff.nodes import (
     is_write,
     root_of,
 )
-from lampwork.autodiff.randomness import STATE_BYTES
+from lampwork.autodiff.randomness import device_of, state_bytes
 from lampwork.autodiff.segments import Lifetimes
 from lampwork.settings import Budget
 
@@ -58,7 +58,7 @@ class Choice:
     def bytes(self) -> int:
         """An input costs nothing to keep."""
         owned = [node for node in self.saved if node.op != "placeholder" or node in self.copied]
-        return sum(map(bytes_of, owned)) + STATE_BYTES * len(self.redrawn)
+        return sum(map(bytes_of, owned)) + sum(state_bytes(device_of(node)) for node in self.redrawn)
 
 
 def pinned_to_backward(joint: Joint) -> list[fx.Node]:
@@ -171,8 +171,8 @@ class _Problem:
             else:
                 to_save = (bytes_of(node) + 1) * price * (_TRANSIENT_PRICE if node.meta.get("transient") else 1)
             to_repeat = math.inf if node in self.checkpoints else self.costs[node]
-            if is_random(node):
-                to_repeat += STATE_BYTES * price
+            if is_random(node) and to_repeat < math.inf:
+                to_repeat += state_bytes(device_of(node)) * price
             yield vertex, vertex + 1, _capacity(to_save)
             yield vertex + 1, SINK, _capacity(to_repeat)
             for operand in self.operands[node]:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from lampwork.autodiff.nodes import elements_of, is_number, is_random, is_view, name_of
+from lampwork.autodiff.randomness import can_draw_again
 from lampwork.ir.index import estimate
 from lampwork.lowering import lowering_of
 from lampwork.normal_form import TensorSpec
@@ -50,9 +51,7 @@ def can_repeat(node: fx.Node) -> bool:
     if torch.Tag.dynamic_output_shape in node.target.tags and name_of(node) != "index":  # type: ignore[union-attr]
         return False
     if is_random(node):
-        spec = node.meta["spec"]
-        first = spec[0] if isinstance(spec, tuple) else spec
-        return first.device.type == "cpu" and node.kwargs.get("generator") is None
+        return can_draw_again(node)
     return name_of(node) != "native_batch_norm"  # which updates its statistics without declaring it
 
 

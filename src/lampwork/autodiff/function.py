@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from lampwork.autodiff import randomness
 from lampwork.autodiff.halves import Halves, cut
 from lampwork.autodiff.kept import KeptCall
 from lampwork.autodiff.nodes import ancestors, aten, is_random, is_view, operand_of
@@ -20,6 +19,7 @@ from lampwork.autodiff.watched import Watched
 from lampwork.capture.recorder import is_ordinary
 from lampwork.capture.tensor_guards import is_intercepted
 from lampwork.capture.trace import Graph, Unsupported
+from lampwork.drawing import without_drawing
 from lampwork.errors import CheckFailed
 from lampwork.normal_form import TensorSpec
 from lampwork.settings import Budget
@@ -94,7 +94,7 @@ class TrainingProgram:
             results = Compiled.apply(call, inputs, *[inputs[at] for at in self.with_gradient])
         except Exception:
             if call.random_state is not None:
-                torch.default_generator.set_state(call.random_state)  # the call will be made again
+                call.random_state.restore()  # the call will be made again
             raise
         values = dict(zip(self.results, results)) | {node: inputs[at] for at, node in self._passed}
         for view in self._views:
@@ -159,7 +159,7 @@ class _Call(KeptCall):
             watched = self.watched.get(node)
             return value if watched is None else watched.twin(value, is_also_used_outside=_owner(node) in given)
 
-        with randomness.drawing_from(self.random_state):
+        with without_drawing(self.random_state):
             results = evaluate(program.graph, inputs, list(given), seen)
         tracked = [inputs[at] for at in program.with_gradient]
         return gradients_of(results, list(given.values()), tracked, again=torch.is_grad_enabled())

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from lampwork.autodiff import randomness
 from lampwork.autodiff.choice import Choice, choose, pinned_to_backward
 from lampwork.autodiff.joint import Joint, in_backward, only_nodes
 from lampwork.autodiff.nodes import ancestors, aten, call, copy_into, is_number, is_write, placeholder
+from lampwork.autodiff.randomness import device_of, draw_again, random_state, state_spec
 from lampwork.autodiff.simplify import simplify
 from lampwork.capture.trace import Graph
 from lampwork.settings import Budget
@@ -58,7 +58,7 @@ def _forward(
     for node in nodes:
         if not is_write(node) and (node in moved or not in_backward(node)):
             if node in choice.redrawn:
-                states[node] = call(graph, randomness.random_state, (), randomness.STATE_SPEC, node)
+                states[node] = call(graph, random_state, (device_of(node),), state_spec(node), node)
             copy_into(graph, node, copies)
     saved = [_spare(graph, copies[node]) if node in choice.copied else copies[node] for node in tensors]
     for node in filter(is_write, nodes):
@@ -82,8 +82,8 @@ class _Backward:
         for node in tensors:
             self.copies[node].meta["owned"] = node.op != "placeholder"
         self._states = {node: graph.placeholder(f"state_of_{node.name}") for node in redrawn}
-        for state in self._states.values():
-            state.meta["spec"] = randomness.STATE_SPEC
+        for node, state in self._states.items():
+            state.meta["spec"] = state_spec(node)
         self.copies |= {node: placeholder(graph, node) for node in joint.tangents}
         self._order = {node: position for position, node in enumerate(joint.graph.nodes)}
 
@@ -100,7 +100,7 @@ class _Backward:
             copy = copy_into(self.graph, node, copies)
             if node in self._states:
                 with self.graph.inserting_after(copy):
-                    arguments = (self._states[node], copy.target, *copy.args)
-                    again = call(self.graph, randomness.draw_again, arguments, copy.meta["spec"], copy, **copy.kwargs)
+                    arguments = (self._states[node], device_of(node), copy.target, *copy.args)
+                    again = call(self.graph, draw_again, arguments, copy.meta["spec"], copy, **copy.kwargs)
                 again.meta, copies[node] = copy.meta, again
                 self.graph.erase_node(copy)

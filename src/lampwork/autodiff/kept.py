@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from lampwork.autodiff import randomness
 from lampwork.autodiff.nodes import aten
+from lampwork.drawing import RandomState
 
 
 class KeptCall:
     def __init__(self, inputs: Sequence[Any], written: Container[int], is_random: bool) -> None:
-        self.random_state = randomness.random_state() if is_random else None
+        self.random_state = RandomState() if is_random else None
         # Not through `save_for_backward`, which would raise for an overwritten input even where nothing reads it.
         self._inputs: list[Any] | None = [_kept(value, at in written) for at, value in enumerate(inputs)]
 

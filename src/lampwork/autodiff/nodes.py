@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from lampwork.drawing import draws
 from lampwork.ir.index import estimate
 from lampwork.normal_form import Spec, TensorSpec
 
@@ -25,9 +26,7 @@ def is_number(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    # Attention carries the tag for its dropout, which the CPU kernel doesn't have.
-    tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return tagged and "flash_attention_for_cpu" not in name_of(node)
+    return draws(node.target, node.args, node.kwargs)
 
 
 def is_view(node: fx.Node) -> bool:

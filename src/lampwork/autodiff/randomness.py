@@ -2,38 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import torch
+from torch import fx
 
+from lampwork.drawing import without_drawing
 from lampwork.normal_form import TensorSpec
 
-STATE_BYTES = torch.default_generator.get_state().numel()
-STATE_SPEC = TensorSpec((STATE_BYTES,), (1,), torch.uint8, torch.device("cpu"))
+
+def device_of(draw: fx.Node) -> torch.device:
+    spec = draw.meta["spec"]
+    device: torch.device = (spec[0] if isinstance(spec, tuple) else spec).device
+    return device
 
 
-def random_state() -> torch.Tensor:
-    return torch.default_generator.get_state()
+def can_draw_again(draw: fx.Node) -> bool:
+    return device_of(draw).type in ("cpu", "cuda") and draw.kwargs.get("generator") is None
 
 
-def draw_again(state: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
+@functools.cache
+def state_bytes(device: torch.device) -> int:
+    return random_state(device).numel()
+
+
+def state_spec(draw: fx.Node) -> TensorSpec:
+    return TensorSpec((state_bytes(device_of(draw)),), (1,), torch.uint8, torch.device("cpu"))
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    return _generator(device).get_state()
+
+
+def draw_again(state: torch.Tensor, device: torch.device, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs a random operator as it ran from that state, and leaves the generator as it is now."""
     state = state.clone()  # a saved-tensor hook may have given back a slice, which a generator can't read
-    if any(argument.name == "generator" for argument in op._schema.arguments):
+    if device.type == "cpu" and any(argument.name == "generator" for argument in op._schema.arguments):
         return op(*args, **kwargs | {"generator": torch.Generator().set_state(state)})
-    with drawing_from(state):
+    with without_drawing():
+        _generator(device).set_state(state)
         return op(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def drawing_from(state: torch.Tensor | None) -> Iterator[None]:
-    """Within this the generator starts from the state, if there is one. Afterwards it is as it was before."""
-    present = random_state()
-    try:
-        if state is not None:
-            torch.default_generator.set_state(state)
-        yield
-    finally:
-        torch.default_generator.set_state(present)
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

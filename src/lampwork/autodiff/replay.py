@@ -7,17 +7,18 @@ carry the marks `untracked` and `needs_no_history` of `capture.trace.Node` in th
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from lampwork.autodiff.joint import Joint
-from lampwork.autodiff.nodes import aten, copy_into, is_view, is_write, placeholder
+from lampwork.autodiff.nodes import aten, copy_into, is_view, is_write, operand_of, placeholder
 from lampwork.autodiff.sketch import BackwardSketch, ForwardSketch, zeros
 from lampwork.capture.recorder import tensors_in
 from lampwork.capture.trace import Graph, Unsupported, Value
+from lampwork.drawing import without_drawing
 from lampwork.errors import CheckFailed
 
 _weakly: Any = torch._C._WeakTensorRef  # type: ignore[attr-defined]
@@ -38,6 +39,32 @@ def run_node(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     return op(*args, **kwargs)
 
 
+def _only_restrides(node: fx.Node) -> bool:
+    """Whether it changes no more than the strides of dimensions of size 1, as pooling a channels-last image does."""
+    if node.target is not aten.as_strided.default or node.meta.get("untracked") or node.kwargs:
+        return False
+    old, new = operand_of(node).meta["spec"], node.meta["spec"]
+    keeps_offset = len(node.args) < 4 or node.args[3] is None
+    same_steps = all(size == 1 or a == b for size, a, b in zip(old.shape, old.strides, new.strides))
+    return keeps_offset and old.shape == new.shape and same_steps
+
+
+def _restride(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    return _Restrided.apply(value_of(operand_of(node)), node.meta["spec"].strides)
+
+
+class _Restrided(torch.autograd.Function):
+    """PyTorch's derivative of `as_strided` writes through raw memory, which no graph in normal form can."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+        return x.as_strided(x.shape, strides)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients[0], None
+
+
 def evaluate(
     graph: Graph,
     inputs: Sequence[torch.Tensor],
@@ -56,7 +83,7 @@ def evaluate(
             if node.op == "get_attr":
                 values[node] = graph.constants[node.target]
             elif node.op == "call_function":
-                values[node] = run_node(node, values.__getitem__)
+                values[node] = (_restride if _only_restrides(node) else run_node)(node, values.__getitem__)
             if node in found:
                 found[node] = values[node]
             values[node] = seen(node, values[node])
@@ -115,20 +142,13 @@ def _replayed(
 ) -> tuple[_Replay, Graph, list[bool]]:
     replay = _Replay()
     leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
-    with _same_random_state(inputs), torch.autograd.graph.saved_tensors_hooks(replay.pack, replay.unpack):
+    with without_drawing(), torch.autograd.graph.saved_tensors_hooks(replay.pack, replay.unpack):
         try:
             values = evaluate(graph, leaves, results, replay.seen, sketch)
         except (RuntimeError, IndexError) as error:
             raise CheckFailed(None) from error  # for these inputs, eager raises too
         backward = replay.record_backward([value for value in values if value.requires_grad], leaves)
     return replay, backward, [value.requires_grad for value in values]
-
-
-@contextlib.contextmanager
-def _same_random_state(inputs: Sequence[torch.Tensor]) -> Iterator[None]:
-    devices = list({tensor.device for tensor in inputs if tensor.device.type != "cpu"})
-    with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"):
-        yield
 
 
 class _Replay:

@@ -135,10 +135,10 @@ def _add_fake_values(forward: fx.GraphModule, backward: fx.GraphModule, result_c
                 if node.op == "get_attr":
                     node.meta["val"] = mode.from_tensor(getattr(module, node.target), static_shapes=True)
                 elif node.target is randomness.random_state:
-                    node.meta["val"] = torch.empty(randomness.STATE_BYTES, dtype=torch.uint8, device="cpu")
+                    node.meta["val"] = torch.empty(node.meta["spec"].shape, dtype=torch.uint8, device="cpu")
                 else:
                     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
-                    op, *rest = args[1:] if node.target is randomness.draw_again else (node.target, *args)
+                    op, *rest = args[2:] if node.target is randomness.draw_again else (node.target, *args)
                     node.meta["val"] = op(*rest, **kwargs)
 
         fill(forward)

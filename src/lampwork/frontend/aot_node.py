@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from lampwork.autodiff import randomness
 from lampwork.autodiff.kept import KeptCall
 from lampwork.autodiff.replay import gradients_of
 from lampwork.autodiff.unused import without_absent_tangents
 from lampwork.capture.tensor_guards import has_saved_tensor_hooks
 from lampwork.capture.trace import Graph
+from lampwork.drawing import without_drawing
 from lampwork.frontend.aot_cut import Cut
 
 Runner = Callable[..., Any]
@@ -128,7 +128,7 @@ class _Call:
         inputs = self.kept.inputs()
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         with contextlib.ExitStack() as modes:
-            modes.enter_context(randomness.drawing_from(self.kept.random_state))
+            modes.enter_context(without_drawing(self.kept.random_state))
             modes.enter_context(torch._C._DisableAutocast())
             modes.enter_context(torch.enable_grad())
             for kind, dtype in self.autocasts:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lampwork.drawing import RandomState, without_drawing
 from lampwork.errors import CheckFailed, CompilerError
 from lampwork.frontend.request import Request
 from lampwork.normal_form import check
@@ -48,7 +49,7 @@ def compile_recording(request: Request, recording: Recording, inputs: Sequence[t
     """Gives a recorded graph to the request's back end, with example inputs that it may run it on."""
     examples = [_spare(tensor) if at in recording.written else tensor for at, tensor in enumerate(inputs)]
     labels, written = _return_conditions(recording.graph.graph) if recording.checks else ([], [])
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), without_drawing():
         compiled = call_backend(request, recording.graph.to_module(), examples)
     return keeping_random_state(_checking(compiled, labels, written), recording) if labels else compiled
 
@@ -63,7 +64,7 @@ def call_graph_compiler(setting: str, compiler: Callable[..., Any], graph: Any) 
     module.recompile()
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), without_drawing():
             compiled = compiler(module, examples)
     except Exception as error:
         raise CompilerError(f"Your {setting} raised {type(error).__name__}: {error}") from error
@@ -105,11 +106,11 @@ def keeping_random_state(program: Callable[..., Any], recording: Recording) -> C
 
 def _restoring_random_state(program: Callable[..., Any]) -> Callable[..., Any]:
     def run(*inputs: torch.Tensor) -> Any:
-        state = torch.get_rng_state()
+        state = RandomState()
         try:
             return program(*inputs)
         except (CheckFailed, RuntimeError, IndexError):
-            torch.set_rng_state(state)
+            state.restore()
             raise
 
     return run

@@ -12,6 +12,7 @@ import torch
 
 from lampwork import normal_form
 from lampwork.capture.recording import positional_names
+from lampwork.drawing import without_drawing
 from lampwork.errors import LampworkError, LampworkWarning, SettingsError
 from lampwork.frontend import api
 from lampwork.frontend.dispatcher import Dispatcher
@@ -70,7 +71,7 @@ class _Precompiler:
         resizers = [Resizer(example, self._ranges, names) for example in examples]
         dispatcher.examples, dispatcher.is_precompiling = list(examples), True
         try:
-            with torch.random.fork_rng(devices=_gpus()), _restoring_tensors(self._module, dispatcher):
+            with without_drawing(), _restoring_tensors(self._module, dispatcher):
                 branches = [self._branches(example) for example in examples]
                 with self._mode_for_ranges():
                     for resizer, ways in zip(resizers, branches):
@@ -168,10 +169,6 @@ class _Precompiler:
                 return
             if (native := serve(sizes)) not in family:
                 family.append(native)
-
-
-def _gpus() -> list[int]:
-    return list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
 
 
 @contextlib.contextmanager

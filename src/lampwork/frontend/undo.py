@@ -17,6 +17,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from lampwork.drawing import default_generators
+
 _MOST_OBJECTS = 200_000  # past this many, what a model refers to is data, not its state
 _NOT_STATE = frozenset({"lampwork", "torch", "numpy", *sys.stdlib_module_names})
 
@@ -32,9 +34,8 @@ class Snapshot:
         self._contents: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.modules: list[torch.nn.Module] = []
-        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         seen: dict[int, object] = {id(sys.modules): None}
-        pending = collections.deque([*roots, torch.default_generator, *gpus])
+        pending = collections.deque([*roots, *default_generators()])
         while pending and len(seen) < _MOST_OBJECTS:
             if id(thing := pending.popleft()) not in seen:
                 seen[id(thing)] = thing

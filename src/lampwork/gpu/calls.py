@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from lampwork.drawing import RandomState
 from lampwork.errors import CheckFailed, CompilerError, LampworkError, LampworkWarning
 from lampwork.gpu import gates, survey
 from lampwork.gpu.block import TritonBlock
 from lampwork.gpu.cuda_graphs import CudaGraphs, is_recording
-from lampwork.gpu.replay import Replayer, Run
+from lampwork.gpu.replay import Judge, Replayer, Run
 from lampwork.partition import Block
-from lampwork.program import Program, tensors
+from lampwork.program import Program
 from lampwork.settings import Settings
 
 # Until the GPU tests have passed on hardware.
@@ -30,14 +34,16 @@ def wrapped(program: Program, settings: Settings, check_inputs: bool) -> Run:
     run, device, has_checks = program.run, ours[0].device, any(map(survey.has_checks, ours))
     if has_checks and survey.can_put_off_checks(program.steps, device):
         run = _checking_late(run)
+    is_on_trial = settings.verify is None and VERIFIES_BY_DEFAULT
     if settings.replays_cuda_graphs and CudaGraphs.serves(device):
-        run = _replayed(program, run, device, check_inputs)
+        judge = partial(_difference, program, settings.precision) if is_on_trial or settings.verify else None
+        run = _replayed(program, run, device, check_inputs, judge)
     if has_checks and device.type == "cuda":
         run = _unless_recorded(program, run)
-    if settings.verify is None and VERIFIES_BY_DEFAULT:
+    if is_on_trial:
         run = _Probation(program, run, settings.precision)
     if has_checks and survey.makes_draws(program.steps):
-        run = _undoing_draws(run, device)
+        run = _undoing_draws(run)
     return run
 
 
@@ -53,7 +59,7 @@ def _checking_late(run: Run) -> Run:
     return checked
 
 
-def _replayed(program: Program, plain: Run, device: torch.device, check_inputs: bool) -> Run:
+def _replayed(program: Program, plain: Run, device: torch.device, check_inputs: bool, judge: Judge | None) -> Run:
     if obstacle := survey.obstacle_to_replay(program.graph, program.steps, device):
         _log.info("No CUDA graph is replayed: %s", obstacle)
         return plain
@@ -61,19 +67,24 @@ def _replayed(program: Program, plain: Run, device: torch.device, check_inputs: 
     specs = {position: node.meta["spec"] for position, node in enumerate(inputs) if node.users}
     blocks = [step for step in program.steps if isinstance(step, Block)]
     written = [inputs.index(block.inputs[position]) for block in blocks for position in block.written]
-    return Replayer(plain, program.run, device, specs, written, check_inputs)
+    return Replayer(plain, program.run, device, specs, written, check_inputs, judge)
 
 
-def _undoing_draws(run: Run, device: torch.device) -> Run:
+def _difference(program: Program, precision: str | None, run: Run, inputs: Sequence[Any]) -> str | None:
+    from lampwork.verify import find_difference
+
+    return find_difference(replace(program, run=run), inputs, precision)
+
+
+def _undoing_draws(run: Run) -> Run:
     """A check that was put off fails where the program's own function can no longer restore the random state."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
     def undoing(*inputs: Any) -> tuple[Any, ...]:
-        states = tensors.random_states(*{generator, torch.default_generator})
+        state = RandomState()
         try:
             return run(*inputs)
         except CheckFailed:
-            tensors.restore(states)
+            state.restore()
             raise
 
     return undoing
@@ -105,11 +116,9 @@ class _Probation:
         return self._run(*inputs) if self._agrees else _in_pytorch(self._program, inputs)
 
     def _fault(self, inputs: tuple[Any, ...]) -> str | None:
-        from lampwork.verify import find_difference
-
         advice = "This is a bug in Lampwork: please report it with the output of verify=True."
         try:
-            difference = find_difference(self._program, inputs, self._precision)
+            difference = _difference(self._program, self._precision, self._program.run, inputs)
         except torch.OutOfMemoryError:
             return "A GPU version is dropped, as there is too little memory to verify it (verify=False skips that)."
         except Exception as error:

@@ -11,6 +11,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from lampwork.program.detour import observers
 from lampwork.program.tensors import note_writes
 
 Run = Callable[..., tuple[Any, ...]]
+Judge = Callable[[Run, Sequence[Any]], str | None]  # says how a function differs from eager on these inputs
 
 _MOST_RECORDINGS = 8
 
@@ -33,6 +35,7 @@ class Replayer:
     """`plain` runs the program without a graph, and `bare` is the same with nothing done about its checks.
 
     `specs` has the inputs that the program uses, by position. With `check_inputs`, no guard has compared them.
+    A `judge` must accept a recording before any is used.
     """
 
     def __init__(
@@ -43,7 +46,9 @@ class Replayer:
         specs: Mapping[int, TensorSpec],
         written: Collection[int],
         check_inputs: bool,
+        judge: Judge | None,
     ) -> None:
+        self._judge = judge
         self._plain, self._bare, self._device = plain, bare, device
         self._specs, self._written, self._check_inputs = specs, written, check_inputs
         self._lock = threading.Lock()
@@ -86,13 +91,20 @@ class Replayer:
         self._recording = None  # first, so that its memory is free
         self._recordings_left -= 1
         try:
-            self._recording = _Recording(self._bare, self._device, inputs, addresses, moving, self._written)
+            recording = _Recording(self._bare, self._device, inputs, addresses, moving, self._written)
         except Exception as error:
-            self._recordings_left = 0
-            message = f"A CUDA graph could not be recorded, so this version launches its kernels one by one: {error}"
-            warnings.warn(message, LampworkWarning, stacklevel=2)
-            return self._plain(*inputs)
-        return self._recording.replay(inputs)
+            return self._giving_up(f"could not be recorded: {error}", inputs)
+        if self._judge and (difference := self._judge(partial(recording.rehearse, inputs), inputs)):
+            return self._giving_up(f"differs from eager: {difference}", inputs)
+        self._recording, self._judge = recording, None
+        return recording.replay(inputs)
+
+    def _giving_up(self, why: str, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        self._recordings_left = 0
+        warnings.warn(
+            f"A version launches its kernels one by one, as its CUDA graph {why}", LampworkWarning, stacklevel=2
+        )
+        return self._plain(*inputs)
 
 
 def _has_spec(tensor: Any, spec: TensorSpec) -> bool:
@@ -157,6 +169,18 @@ class _Recording:
         if self._written:
             note_writes(*[inputs[position] for position in self._written])
         return results
+
+    def rehearse(self, inputs: Sequence[Any], *spares: Any) -> tuple[Any, ...]:
+        """Replays on `inputs`, but leaves what it writes in `spares`, which start out equal to them."""
+        before = {position: inputs[position].clone() for position in self._written}
+        try:
+            results = self.replay(inputs)
+            for position in before:
+                spares[position].copy_(inputs[position])
+            return tuple([r.clone() if before and isinstance(r, torch.Tensor) else r for r in results])
+        finally:
+            for position, contents in before.items():
+                inputs[position].data.copy_(contents)
 
 
 def _extent(tensor: torch.Tensor) -> torch.Tensor:

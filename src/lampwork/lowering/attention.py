@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NoReturn
 
+from lampwork.codegen.gpu.coverage import left_to
 from lampwork.ir.graph import Attention, axes_of
 from lampwork.ir.index import Index, estimate
 from lampwork.lowering.maths import INF, exp, log, sqrt
 from lampwork.lowering.matmul import matmul
 from lampwork.lowering.promotion import same_floats
 from lampwork.lowering.registry import Call, lowers
-from lampwork.lowering.value import Value, constant, expect, make, overlay, replaced, where
+from lampwork.lowering.value import Unsupported, Value, constant, expect, make, overlay, replaced, where
 
 # For training we hold all of a head's scores, where PyTorch's kernel works through them in tiles.
 _MOST_SCORES = 512 * 512
@@ -78,6 +80,38 @@ def attention(
     scores = _scores(operands, op)
     top = scores.reduce("maximum", [3])
     return result, where(top.eq(-INF), 0, top + log(exp(scores - top.unsqueeze(3)).sum([3])))
+
+
+@lowers("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def masked_gpu_attention(
+    call: Call,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    saves: bool,
+    dropout: float,
+    causal: bool,
+    debugs: bool = False,
+    *,
+    scale: float | None = None,
+) -> list[Value | None]:
+    """For engines. Our own GPU kernels leave attention to PyTorch."""
+    # These kernels disagree about where a causal mask starts when the lengths differ.
+    is_plain = set(call.wanted) <= {0} and not dropout and (not causal or query.shape[2] == key.shape[2])
+    expect(is_plain, left_to(Attention))
+    result, _ = attention(Call(call.specs, [0]), query, key, value, dropout, causal, attn_mask=mask, scale=scale)
+    return [result, *[None] * (len(call.specs) - 1)]
+
+
+@lowers("_scaled_dot_product_flash_attention.default")
+def gpu_attention(call: Call, query: Value, key: Value, value: Value, *rest: Any, **scale: Any) -> list[Value | None]:
+    return masked_gpu_attention(call, query, key, value, None, False, *rest, **scale)
+
+
+@lowers(" ".join(f"_scaled_dot_product_{kind}_attention_backward" for kind in ("flash", "efficient", "cudnn")))
+def gpu_attention_backward(call: Call, *args: Any, **kwargs: Any) -> NoReturn:
+    raise Unsupported(left_to(Attention))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")

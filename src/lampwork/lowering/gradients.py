@@ -127,6 +127,19 @@ def layer_norm_backward(
     return [of_x, (grad * normalised).sum(outer), grad.sum(outer)]
 
 
+@lowers("_fused_rms_norm_backward")
+def rms_norm_backward(
+    call: Call, grad: Value, x: Value, shape: Shape, inverse: Value, weight: Value | None, needed: Sequence[bool]
+) -> list[Value]:
+    expect_parameters(x, weight)
+    outer, inner = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
+    inverse = inverse.widen().reshape(x.shape[: len(outer)]).kept(x.shape, inner)
+    grad, normalised = grad.widen(), x.widen() * inverse
+    scaled = grad if weight is None else grad * weight.widen()
+    of_x = (scaled - normalised * (scaled * normalised).mean(inner, keep=True)) * inverse
+    return [of_x, (grad * normalised).sum(outer)]
+
+
 @lowers("native_group_norm_backward")
 def group_norm_backward(
     call: Call,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lampwork.ir.graph import Shape
 from lampwork.ir.index import Index
 from lampwork.lowering.maths import INF, exp, fma, log, sqrt
@@ -70,6 +72,16 @@ def layer_norm(call: Call, x: Value, shape: Shape, weight: Value | None, bias: V
     return [_affine(centred * scale, weight, bias), mean.kept(x.shape, dims), scale]
 
 
+@lowers("_fused_rms_norm")
+def rms_norm(call: Call, x: Value, shape: Shape, weight: Value | None, eps: float | None) -> list[Value]:
+    """A GPU's. On a CPU it is made of other operators."""
+    expect_parameters(x, weight)
+    x, dims = x.widen(), range(x.ndim - len(shape), x.ndim)
+    eps = torch.finfo(getattr(torch, x.dtype.name)).eps if eps is None else eps
+    scale = (1 / sqrt((x * x).sum(dims) / x.count(dims) + eps)).kept(x.shape, dims)
+    return [_affine(x * scale, None if weight is None else weight.widen(), None), scale]
+
+
 @lowers("native_group_norm")
 def group_norm(
     call: Call,
@@ -99,7 +111,7 @@ def _normalised_channels(centred: Value, inverse: Value, weight: Value | None, b
 
 
 def _unused_statistics(call: Call, positions: Sequence[int]) -> list[Value | None]:
-    """Outside training eager returns these empty."""
+    """Outside training, eager on a CPU returns these empty."""
     empty = {i for i in positions if i in call.wanted and 0 in call.spec(i).shape}
     return [constant(0, call.dtype_of(i), call.spec(i).shape) if i in empty else None for i in positions]
 
@@ -110,8 +122,13 @@ def inference_batch_norm(
 ) -> list[Value | None]:
     expect(mean is not None and var is not None, "eager raises")
     expect_parameters(x, weight, bias, mean, var)
-    result = _normalised_channels(x.widen() - per_channel(mean, x), 1 / sqrt(var.widen() + eps), weight, bias)
-    return [result, *_unused_statistics(call, range(1, len(call.specs)))]
+    inverse = 1 / sqrt(var.widen() + eps)
+    result = _normalised_channels(x.widen() - per_channel(mean, x), inverse, weight, bias)
+    statistics = _unused_statistics(call, range(1, len(call.specs)))
+    for at, statistic in enumerate([mean.widen(), inverse]):
+        if at + 1 in call.wanted and call.spec(at + 1).shape == mean.shape:  # as on a GPU
+            statistics[at] = statistic
+    return [result, *statistics]
 
 
 def _training_batch_norm(x: Value, weight: Value | None, bias: Value | None, eps: float) -> list[Value]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 
-import torch
 from torch import fx
 
+from lampwork import drawing
 from lampwork.lowering import lowering_of
 from lampwork.normal_form import TensorSpec
 
@@ -37,7 +37,7 @@ def may_write(node: fx.Node) -> bool:
 
 
 def draws(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return drawing.draws(node.target, node.args, node.kwargs)
 
 
 def is_opaque(node: fx.Node) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from lampwork import normal_form
+from lampwork.drawing import RandomState
 from lampwork.errors import CheckFailed
 from lampwork.ir.index import (
     Formula,
@@ -97,9 +98,9 @@ def assemble(
         if after_step:
             writer.call(after_step)
 
-    calls = [step.node for step in steps if isinstance(step, TorchCall) and step.computes]
+    random = [step.node for step in steps if isinstance(step, TorchCall) and step.computes and draws(step.node)]
     may_stop = any(step.graph.checks if isinstance(step, Block) else _is_check(step.node) for step in steps)
-    run = writer.finish(_generators(graph, calls) if may_stop else [], detour)
+    run = writer.finish(_generators(graph, random) if random and may_stop else None, detour)
     kernels = sum(len(b.plan.kernels) if isinstance(b, NativeProgram) else b.launches for b in blocks.values())
     return Program(run, kernels, left_to_torch(steps), graph, steps, blocks, seconds, detour)
 
@@ -122,14 +123,10 @@ def _constant(graph: fx.GraphModule, node: fx.Node) -> Any:
 
 
 def _generators(graph: fx.GraphModule, calls: Sequence[fx.Node]) -> list[torch.Generator]:
-    """Those that the calls draw from."""
-    random = [node for node in calls if draws(node)]
-    arguments = [argument for node in random for argument in (*node.args, *node.kwargs.values())]
+    """Those that the calls are given."""
+    arguments = [argument for node in calls for argument in (*node.args, *node.kwargs.values())]
     values = [_constant(graph, a) if isinstance(a, fx.Node) and a.op == "get_attr" else a for a in arguments]
-    specs = [spec for node in graph.graph.nodes if isinstance(spec := node.meta.get("spec"), TensorSpec)]
-    gpus = {spec.device.index or 0 for spec in specs if spec.device.type == "cuda"}
-    defaults = [torch.default_generator, *[torch.cuda.default_generators[gpu] for gpu in gpus]] if random else []
-    return defaults + [value for value in values if isinstance(value, torch.Generator)]
+    return [value for value in values if isinstance(value, torch.Generator)]
 
 
 class _Writer:
@@ -153,11 +150,12 @@ class _Writer:
         if not check_inputs:
             self._conformed = dict(self._names)
 
-    def finish(self, generators: list[torch.Generator], detour: Detour | None) -> Callable[..., tuple[Any, ...]]:
+    def finish(self, generators: list[torch.Generator] | None, detour: Detour | None) -> Callable[..., tuple[Any, ...]]:
+        """A failed check restores `generators` and the default ones, unless that is None."""
         body = [*self._lines, f"return {self._value(tuple(self.output.args[0]))}"]
-        if generators:
-            save = f"states = {self._global(tensors.random_states)}(*{self._global(generators)})"
-            undo = [f"except {self._global(CheckFailed)}:", f"    {self._global(tensors.restore)}(states)", "    raise"]
+        if generators is not None:
+            save = f"state = {self._global(RandomState)}({self._global(generators)})"
+            undo = [f"except {self._global(CheckFailed)}:", "    state.restore()", "    raise"]
             body = [save, "try:", *["    " + line for line in body], *undo]
         if detour:
             body.insert(0, detour.line(self._global, self._parameters))

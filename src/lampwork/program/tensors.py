@@ -64,15 +64,3 @@ def conform(
     if written or (torch._debug_has_internal_overlap(copy) and not bool(((copy == tensor) | (tensor != tensor)).all())):
         raise LampworkError(f"A compiled program expected a tensor with strides {strides}, and was given {actual}.")
     return copy
-
-
-def random_states(*generators: torch.Generator) -> list[tuple[torch.Generator, torch.Tensor]]:
-    # A state can't be read while a CUDA graph is recorded, and whoever records one restores it.
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return []
-    return [(generator, generator.get_state()) for generator in generators]
-
-
-def restore(states: list[tuple[torch.Generator, torch.Tensor]]) -> None:
-    for generator, state in states:
-        generator.set_state(state)

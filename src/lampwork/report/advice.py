@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from lampwork.codegen.gpu.coverage import LEFT_TO_A_LIBRARY
 from lampwork.report.findings import Findings
 from lampwork.report.passes import BACKWARD
 from lampwork.report.wording import duration, place, size
@@ -42,7 +43,7 @@ def _on_capture(findings: Findings) -> Iterator[str]:
 def _on_time(findings: Findings) -> Iterator[str]:
     if not findings.program_seconds:
         return
-    left = findings.left_to_torch
+    left = [row for row in findings.left_to_torch if not row.units[0].reason.startswith(LEFT_TO_A_LIBRARY)]
     if (share := findings.share(sum(row.seconds for row in left))) >= 0.05:
         where = f" at {place(left[0].origin)}" if left[0].origin else ""
         yield f"Operators in PyTorch take {share:.0%} of the time. Start with {left[0].name}{where}."

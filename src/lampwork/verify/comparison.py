@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from lampwork.normal_form import TensorSpec
 from lampwork.program import Program
 from lampwork.verify.reference import Noise, in_pytorch, is_dense, rounding_error, widened, without_trace
 
@@ -41,11 +43,12 @@ def find_difference(
     except Exception as error:
         return f"it gives a result where eager raises {error!r}"
 
+    unwritten = _seeds_of_attention(graph)
     wrong: dict[int, torch.Tensor] = {}  # by result, the places that nothing has excused yet
     for at, (mine, right) in enumerate(zip(ours, eager, strict=True)):
         if _outline(mine) != _outline(right):
             return f"it gives {_outline(mine)} where eager gives {_outline(right)}"
-        if is_dense(right):
+        if is_dense(right) and at not in unwritten:
             allowed = _MARGIN * rounding_error(right, precision) if right.is_floating_point() else 0
             wrong[at] = _distance(mine, right) > allowed
     for seed in range(_NOISY_RUNS):
@@ -56,6 +59,20 @@ def find_difference(
             for at, places in wrong.items():
                 places &= _distance(ours[at], eager[at]) > _leeway(noisy[at], eager[at])
     return next((_described(ours[at], eager[at], places) for at, places in wrong.items() if places.any()), None)
+
+
+def _seeds_of_attention(graph: fx.GraphModule) -> set[int]:
+    """Which results are the integers that attention on a GPU saves for its dropout. It may leave them unwritten."""
+    output: Any = graph.graph.output_node()
+    return {
+        at
+        for at, node in enumerate(output.args[0])
+        if isinstance(node, fx.Node)
+        and node.target is operator.getitem
+        and "attention" in str(node.all_input_nodes[0].target)
+        and isinstance(spec := node.meta.get("spec"), TensorSpec)
+        and not spec.dtype.is_floating_point
+    }
 
 
 def _as_real(value: Any) -> Any:

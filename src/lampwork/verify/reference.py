@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from lampwork.normal_form import TensorSpec
+from lampwork.drawing import without_drawing
 
 # Every implementation of these gives the same bits. One that is missing here only makes the comparison more lenient.
 _EXACT = frozenset(
@@ -71,7 +70,7 @@ def without_trace(graph: fx.GraphModule, run: Callable[..., Sequence[Any]], inpu
     """The results of `run`, and then the inputs that it writes. The real ones and the random state stay as they are."""
     placeholders = graph.graph.find_nodes(op="placeholder")
     spares = {at: _spare(inputs[at]) for at, node in enumerate(placeholders) if any(map(_may_write, node.users))}
-    with torch.no_grad(), _keeping_random_state(graph, inputs):
+    with torch.no_grad(), without_drawing(others=_generators(graph, inputs)):
         return [*run(*[spares.get(at, value) for at, value in enumerate(inputs)]), *spares.values()]
 
 
@@ -122,20 +121,7 @@ def _spare(value: Any) -> Any:
     return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
 
 
-@contextlib.contextmanager
-def _keeping_random_state(graph: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[None]:
-    nodes = graph.graph.nodes
+def _generators(graph: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.Generator]:
     constants = [constant_of(graph, node) for node in graph.graph.find_nodes(op="get_attr")]
-    arguments = [argument for node in nodes for argument in (*node.args, *node.kwargs.values())]
-    devices = {spec.device for node in nodes if isinstance(spec := node.meta.get("spec"), TensorSpec)}
-    generators = [
-        torch.default_generator,
-        *[torch.cuda.default_generators[device.index or 0] for device in devices if device.type == "cuda"],
-        *[value for value in (*inputs, *constants, *arguments) if isinstance(value, torch.Generator)],
-    ]
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states):
-            generator.set_state(state)
+    arguments = [argument for node in graph.graph.nodes for argument in (*node.args, *node.kwargs.values())]
+    return [value for value in (*inputs, *constants, *arguments) if isinstance(value, torch.Generator)]

@@ -1,5 +1,6 @@
 """mode="reduce-overhead": on a GPU with CUDA graphs, and in the interpreter with a model of them."""
 
+import contextlib
 import copy
 
 import pytest
@@ -120,6 +121,25 @@ def test_what_a_graph_cannot_hold_is_launched_directly(graphs, randn, function, 
     for x in [randn(3, 3) for _ in range(4)]:
         torch.testing.assert_close(compiled(x), function(x))
     assert calls(compiled) == 3 and not graphs.recordings
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_by_default_a_recording_is_compared_with_eager(graphs, randn, monkeypatch, is_faulty):
+    def function(x, total):
+        return total.add_(x.sin() + torch.rand_like(x))[1:], total * 2
+
+    if is_faulty:
+        monkeypatch.setattr(graphs, "replay", lambda self, number: None)
+    compiled, total = lampwork.compile(function, **REPLAYED | {"verify": None}), randn(9)
+    expected = total.clone()
+    with pytest.warns(lampwork.LampworkWarning, match="graph differs") if is_faulty else contextlib.nullcontext():
+        for seed, x in enumerate([randn(9) for _ in range(5)]):
+            outcomes = []
+            for run, into in ((compiled, total), (function, expected)):
+                torch.manual_seed(seed)
+                outcomes.append((run(x, into), into, torch.rand_like(x)))
+            torch.testing.assert_close(*outcomes)
+    assert calls(compiled) == 4 and graphs.replays == (1 if is_faulty else 4)
 
 
 def test_a_failed_recording_warns_once_and_loses_nothing(graphs, randn, monkeypatch):

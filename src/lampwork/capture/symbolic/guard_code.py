@@ -82,7 +82,9 @@ class SymbolGuards:
     def lines(self, floats: Sequence[Varying], symbols: Sequence[Symbol], results: Sequence[Any]) -> list[str]:
         """Also appends the program's other inputs to `L`, and to `K` the symbols' values and then `results`."""
         make, wide = self._constants.name(torch.scalar_tensor), self._constants.name(torch.float64)
-        inputs = [f"{make}({number.name}, dtype={wide})" for number in floats] + [symbol.name for symbol in symbols]
+        inputs = [f"{make}({number.name}, dtype={wide}, device='cpu')" for number in floats] + [
+            symbol.name for symbol in symbols
+        ]
         return [
             *(statement for statement, _ in self._statements),
             f"L += [{', '.join(inputs)}]",

@@ -202,8 +202,9 @@ class Tracer:
             if type(number) is not Varying:
                 return number
             if number.name not in self.float_inputs:
-                self.float_inputs[number.name] = number, torch.scalar_tensor(float(number), dtype=torch.float64)
-                self.recorder.add_input(self.float_inputs[number.name][1])
+                scalar = torch.scalar_tensor(float(number), dtype=torch.float64, device="cpu")
+                self.float_inputs[number.name] = number, scalar
+                self.recorder.add_input(scalar)
             place = {} if result.is_cpu else {"device": result.device}
             return self.recorder.apply(_CAST, self.float_inputs[number.name][1], dtype=dtype, **place)
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 from lampwork.ir import graph as ir
 from lampwork.ir.dtypes import DType
 
-_LIBRARIES = {ir.Matmul: "cuBLAS", ir.Convolution: "cuDNN", ir.Attention: "PyTorch's fused kernels"}
+LEFT_TO_A_LIBRARY = "on a GPU it is left to"
+_LIBRARIES: dict[type, str] = {ir.Matmul: "cuBLAS", ir.Convolution: "cuDNN", ir.Attention: "PyTorch's fused kernels"}
 _INTEGERS = (DType.int32, DType.int64)
 # The atomic maximum of floats would drop NaN, and there is no atomic product.
 _ATOMIC = {"add": (*_INTEGERS, DType.float32, DType.float64), "maximum": _INTEGERS, "minimum": _INTEGERS}
 
 
+def left_to(kind: type) -> str:
+    return f"{LEFT_TO_A_LIBRARY} {_LIBRARIES[kind]}"
+
+
 def refusal(node: ir.Node) -> str | None:
-    if library := _LIBRARIES.get(type(node.op)):
-        return f"on a GPU it is left to {library}"
+    if type(node.op) in _LIBRARIES:
+        return left_to(type(node.op))
     if isinstance(node.op, ir.Scatter) and node.op.combiner and node.dtype not in _ATOMIC.get(node.op.combiner, ()):
         return f"a GPU has no atomic {node.op.combiner} of {node.dtype.name}"
     return None
