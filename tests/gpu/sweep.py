@@ -3,12 +3,12 @@
     TRITON_INTERPRET=1 python tests/gpu/sweep.py opinfo --journal build/triton.jsonl --samples 2
     TRITON_INTERPRET=1 python tests/gpu/sweep.py fuzz --seed 0 --programs 200
 
-With `--cubins` before them, every kernel that ran is also compiled for sm_90, since the interpreter accepts more than
-the compiler does.
+With `--ptx` before them, each kernel is compiled for sm_90 and its PTX is run instead, since the interpreter accepts
+more than the compiler does, and has neither threads nor libdevice. That needs a C compiler.
 """
 
 import argparse
-import dataclasses
+import ctypes
 import functools
 import json
 import os
@@ -18,17 +18,18 @@ import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 
 import lampwork
-from lampwork.codegen.gpu.source import Kernel
+from gpu.ptx.kernel import ON_DEVICE, Kernel
 from lampwork.errors import CheckFailed
 from lampwork.frontend import building
-from lampwork.gpu import interpreter
-from lampwork.gpu.binaries import find_binaries
+from lampwork.gpu import interpreter, worker
+from lampwork.gpu.binaries import Binary
 from lampwork.gpu.block import TritonBlock
 from lampwork.gpu.devices import problem_with
 
@@ -58,17 +59,37 @@ def note_faults(path):
     TritonBlock.__call__ = noting
 
 
-def note_kernels(path):
-    """In a file, since the operator sweep forks."""
-    original = interpreter._function
+def run_ptx_instead():
+    """Compiles here, as starting a worker for each kernel would take longer than the kernel does."""
 
     @functools.cache
-    def noting(kernel):
-        with open(path, "a") as file:
-            print(json.dumps(dataclasses.astuple(kernel)), file=file)
-        return original(kernel)
+    def compiled(kernel):
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            made = worker._compile(kernel.name, kernel.source, kernel.signature, kernel.warps, 90)
+        binary = Binary.from_json(made)
+        return binary, Kernel(ctypes.cast(binary.cubin, ctypes.c_void_p).value)
 
-    interpreter._function = noting
+    def launch(kernel, programs, addresses, spans, sizes):
+        binary, translated = compiled(kernel)
+        arguments = [*[address | ON_DEVICE for address in addresses], *sizes]
+        status = translated.launch(programs, binary.shared_bytes, arguments + [0] * binary.parameters)
+        assert status == 0, f"CUDA's error {status}"
+
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        import triton.language  # noqa: F401
+    interpreter._launch = launch
+
+
+def note_kernels(path):
+    """In a file, since the operator sweep forks."""
+    original = interpreter._launch
+
+    def noting(kernel, *arguments):
+        with open(path, "a") as file:
+            print(kernel.name, file=file)
+        original(kernel, *arguments)
+
+    interpreter._launch = noting
 
 
 def opinfo(arguments):
@@ -111,29 +132,25 @@ def fuzz(arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cubins", action="store_true")
+    parser.add_argument("--ptx", action="store_true")
     parser.add_argument("sweep", choices=["opinfo", "fuzz"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     if problem := problem_with(torch.device("cpu")):
         parser.error(problem)
     use_triton()
+    if options.ptx:
+        run_ptx_instead()
     with tempfile.TemporaryDirectory() as folder:
-        (noted := Path(folder, "kernels.jsonl")).touch()
-        os.environ["LAMPWORK_CACHE_DIR"] = folder
+        (noted := Path(folder, "kernels.txt")).touch()
+        os.environ["LAMPWORK_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = folder
         note_kernels(noted)
         note_faults(faults := Path(folder, "faults.txt"))
         failures = {"opinfo": opinfo, "fuzz": fuzz}[options.sweep](options.arguments)
-        os.environ["LAMPWORK_CACHE_DIR"] = folder
         if faults.exists():
             failures += 1
             print(f"FAILED while kernels ran:\n{faults.read_text()[:20000]}")
-        rows = map(json.loads, noted.read_text().splitlines())
-        kernels = {Kernel(name, source, tuple(types), warps) for name, source, types, warps in rows}
-        print(f"{len(kernels)} distinct kernels ran", flush=True)
-        if options.cubins:
-            spilling = [name for name, binary in find_binaries(kernels, 90).items() if binary.spilled_bytes]
-            print(f"All compile for sm_90, and {len(spilling)} spill registers")
+        print(f"{len(set(noted.read_text().split()))} distinct kernels ran")
     return int(failures > 0)
 
 

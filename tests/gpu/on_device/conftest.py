@@ -17,5 +17,11 @@ def device():
 
 
 @pytest.fixture
+def on_cuda(device):
+    if device != "cuda":
+        pytest.skip("needs hardware, real or simulated")
+
+
+@pytest.fixture
 def randn(device):
     return lambda *shape, dtype=torch.float32: torch.randn(shape, device=device).to(dtype)

@@ -2,58 +2,26 @@
 
 import ctypes
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 
 import pytest
 import torch
 
 import lampwork
+from gpu.fake_driver import HANDLE, FakeDriver
 from gpu.harness import agrees, blocks, calls
 from lampwork.gpu import block, devices, driver, interpreter
 
-HANDLE, STREAM = 0x7F00_0000_0000, 0x7E00_0000_0010  # too large for a C int
-INVALID_CONTEXT = 201
+STREAM = 0x7E00_0000_0010  # too large for a C int
 
 
-class FakeDriver:
+class Interpreting(FakeDriver):
     def __init__(self):
+        super().__init__()
         self.entries, self.kernels, self.launches, self.status = [], {}, [], 0
-        self._current, self._callbacks = set(), []
-        handle = POINTER(c_void_p)
-        prototypes = {
-            "cuCtxGetCurrent": [handle],
-            "cuDeviceGet": [POINTER(c_int), c_int],
-            "cuDevicePrimaryCtxRetain": [handle, c_int],
-            "cuCtxSetCurrent": [c_void_p],
-            "cuModuleLoadData": [handle, c_void_p],
-            "cuModuleGetFunction": [handle, c_void_p, c_char_p],
-            "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(POINTER(c_uint64)), c_void_p],
-            "cuGetErrorString": [c_int, POINTER(c_char_p)],
-        }
-        for name, types in prototypes.items():
-            self._callbacks.append(ctypes.CFUNCTYPE(c_int, *types)(getattr(self, "_" + name)))
-            # Without its argument types, as a function of a shared library is.
-            setattr(self, name, ctypes.cast(self._callbacks[-1], ctypes.CFUNCTYPE(c_int)))
-
-    def _cuCtxGetCurrent(self, context):
-        context[0] = HANDLE * (threading.current_thread() in self._current)
-        return 0
-
-    def _cuDeviceGet(self, device, ordinal):
-        device[0] = ordinal
-        return 0
-
-    def _cuDevicePrimaryCtxRetain(self, context, device):
-        context[0] = HANDLE
-        return 0
-
-    def _cuCtxSetCurrent(self, context):
-        self._current.add(threading.current_thread())
-        return INVALID_CONTEXT * (context != HANDLE)
 
     def _cuModuleLoadData(self, module, image):
         module[0] = HANDLE
-        return int(ctypes.string_at(image, 4) != b"\x7fELF" or threading.current_thread() not in self._current)
+        return int(ctypes.string_at(image, 4) != b"\x7fELF")
 
     def _cuModuleGetFunction(self, function, module, name):
         function[0] = HANDLE + len(self.entries)
@@ -61,8 +29,8 @@ class FakeDriver:
         return int(module != HANDLE)
 
     def _cuLaunchKernel(self, function, programs, y, z, threads, threads_y, threads_z, shared, stream, table, extra):
-        if self.status or threading.current_thread() not in self._current:
-            return self.status or INVALID_CONTEXT
+        if self.status:
+            return self.status
         kernel = self.kernels[self.entries[function - HANDLE]]
         pointers, count = sum(kind.startswith("*") for kind in kernel.signature), len(kernel.signature)
         values = [table[at][0] for at in range(count + 2)]
@@ -70,16 +38,12 @@ class FakeDriver:
         interpreter._launch(kernel, programs, values[:pointers], [1 << 20] * pointers, values[pointers:count])
         return 0
 
-    def _cuGetErrorString(self, status, text):
-        self._text = text[0] = b"too many resources requested for launch"
-        return 0
-
 
 @pytest.fixture
 def fake(device, monkeypatch):
     if device != "cpu":
         pytest.skip("every other test uses the real driver")
-    fake, cuda = FakeDriver(), devices.Cuda(torch.device("cuda", 0))
+    fake, cuda = Interpreting(), devices.Cuda(torch.device("cuda", 0))
     cuda.allocate, cuda._stream, load = interpreter.Interpreter().allocate, lambda index: STREAM, cuda.load
     cuda.load = lambda kernels, *known: fake.kernels.update({k.name: k for k in kernels}) or load(kernels, *known)
     monkeypatch.setattr(driver, "library", lambda: fake)

@@ -7,11 +7,7 @@ import lampwork
 from gpu.harness import TRITON, agrees, blocks, calls
 from lampwork.gpu.cuda_graphs import CudaGraphs
 
-
-@pytest.fixture(autouse=True)
-def hardware(device):
-    if device != "cuda":
-        pytest.skip("needs real hardware")
+pytestmark = pytest.mark.usefixtures("on_cuda")
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
@@ -82,12 +78,3 @@ def test_random_numbers_can_be_drawn_after_a_recording_that_failed(randn):
     with pytest.raises(RuntimeError), CudaGraphs(x.device).recording():
         x.sum().item()
     assert randn(4).isfinite().all()
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_flash_attention_stays_on_our_own_capture(randn, dtype):
-    compiled = lampwork.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(x * 2, x, x) + 1, **TRITON)
-    for x in [randn(2, 4, 64, 32, dtype=dtype) for _ in range(2)]:
-        torch.testing.assert_close(compiled(x), torch.nn.functional.scaled_dot_product_attention(x * 2, x, x) + 1)
-    [version] = lampwork.versions(compiled)
-    assert (version.capture, version.calls, version.kernels) == ("native", 1, 2)

@@ -1,0 +1,22 @@
+"""The tests that are meant for hardware, on a simulated GPU."""
+
+import platform
+import re
+import shutil
+
+import pytest
+import torch
+
+from gpu.harness import PYTEST, run_with_triton
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.skipif(
+    (platform.system(), platform.machine(), torch.version.cuda) != ("Linux", "x86_64", None),
+    reason="is made for PyTorch's CPU build on x86-64 Linux",
+)
+@pytest.mark.parametrize("files", ["kernels models", "calls hardware libraries replay"])
+def test_the_device_tests_pass(files):
+    paths = [f"tests/gpu/on_device/test_{name}.py" for name in files.split()]
+    output = run_with_triton(*PYTEST, "-p", "gpu.simulated", *paths, interpreted=False)
+    assert int(re.search(r"(\d+) passed", output)[1]) > 40
