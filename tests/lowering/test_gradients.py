@@ -14,6 +14,8 @@ CASES = {
     "cross entropy": (lambda x: F.cross_entropy(x, ROWS[0], ignore_index=0), [(3, 5)]),
     "embedding": (lambda table: F.embedding(ROWS, table, padding_idx=1, scale_grad_by_freq=True), [(4, 5)]),
     "layer norm": (lambda x, w, b: F.layer_norm(x, (5,), w, b), [(2, 3, 5), (5,), (5,)]),
+    "weight norm": (lambda v, g: torch._weight_norm(v, g, 0), [(3, 4, 5), (3, 1, 1)]),
+    "weight norm by the last dimension": (lambda v, g: torch._weight_norm(v, g, 2), [(3, 4, 5), (1, 1, 5)]),
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), [(2, 4, 5), (4,), (4,)]),
     "batch norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [(2, 4, 5), (4,), (4,)]),
     "convolution": (lambda x, w, b: F.conv2d(x, w, b, 1, 1, 2, 2), [(2, 4, 6, 7), (6, 2, 3, 2), (6,)]),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lampwork.ir.graph import Shape
 from lampwork.ir.index import Index
 from lampwork.lowering.maths import NAN, exp, log1p, sigmoid, sqrt, tanh
-from lampwork.lowering.normalisation import expect_parameters, per_channel
+from lampwork.lowering.normalisation import dims_of_weight_norm, expect_parameters, per_channel
 from lampwork.lowering.promotion import elementwise, same_floats
 from lampwork.lowering.reductions import reduced_dims
 from lampwork.lowering.registry import Call, lowers
@@ -138,6 +138,16 @@ def rms_norm_backward(
     scaled = grad if weight is None else grad * weight.widen()
     of_x = (scaled - normalised * (scaled * normalised).mean(inner, keep=True)) * inverse
     return [of_x, (grad * normalised).sum(outer)]
+
+
+@lowers("_weight_norm_interface_backward")
+def weight_norm_backward(
+    call: Call, grad: Value, direction: Value, length: Value, norm: Value, dim: int
+) -> list[Value]:
+    dims = dims_of_weight_norm(direction, length, dim)
+    grad, direction, length, norm = (value.widen() for value in (grad, direction, length, norm))
+    of_length = (grad * direction).sum(dims, keep=True) / norm
+    return [(grad - direction * (of_length / norm)) * (length / norm), of_length]
 
 
 @lowers("native_group_norm_backward")

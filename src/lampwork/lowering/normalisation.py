@@ -82,6 +82,21 @@ def rms_norm(call: Call, x: Value, shape: Shape, weight: Value | None, eps: floa
     return [_affine(x * scale, None if weight is None else weight.widen(), None), scale]
 
 
+def dims_of_weight_norm(direction: Value, length: Value, dim: int) -> list[int]:
+    dims = [other for other in range(direction.ndim) if other != dim]
+    kept = tuple([size if other == dim else 1 for other, size in enumerate(direction.shape)])
+    is_usual = dim in (0, direction.ndim - 1) and length.shape == kept and length.dtype is direction.dtype
+    expect(is_usual and direction.dtype.is_float and not direction.is_empty, "eager raises")
+    return dims
+
+
+@lowers("_weight_norm_interface")
+def weight_norm(call: Call, direction: Value, length: Value, dim: int) -> list[Value]:
+    dims, direction = dims_of_weight_norm(direction, length, dim), direction.widen()
+    norm = sqrt((direction * direction).sum(dims, keep=True))
+    return [direction * (length.widen() / norm), norm]
+
+
 @lowers("native_group_norm")
 def group_norm(
     call: Call,
