@@ -108,9 +108,9 @@ def main() -> int:
 
     print("| | Eager's operators | Ours: Triton + PyTorch | Distinct kernels | Most registers | Most shared memory |")
     print("|---|---:|---:|---:|---:|---:|")
-    all_faults = []
+    all_faults, device = [], "cuda" if torch.cuda.is_available() else "cpu"
     for name in options.workloads or workloads:
-        found = survey(workloads[name](1, "cpu", getattr(torch, options.dtype)), options.dynamic)
+        found = survey(workloads[name](1, device, getattr(torch, options.dtype)), options.dynamic)
         faults, registers, shared = faults_in(found.kernels, options.sm)
         all_faults += [f"{name}: {fault}" for fault in faults]
         cells = [name, found.eager_calls, f"{found.launches} + {found.torch_calls}", len(found.kernels), registers]

@@ -6,6 +6,7 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lampwork.codegen.gpu.source import Kernel
@@ -23,11 +24,6 @@ class Layout(NamedTuple):
     strides: Shape
     dtype: DType
 
-    @property
-    def span(self) -> Index:
-        """The number of elements from the first to the last, gaps included, unless there are none."""
-        return 1 + sum([(size - 1) * stride for size, stride in zip(self.shape, self.strides)])
-
 
 class Launch(NamedTuple):
     kernel: str
@@ -42,7 +38,7 @@ class Gate(NamedTuple):
     label: int | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """Tensors are numbered: the block's inputs, then its outputs, then those that pass between its kernels."""
 
@@ -53,11 +49,11 @@ class Plan:
     steps: Sequence[Launch | Gate]
     kernels: Mapping[str, Kernel]
 
-    @property
+    @cached_property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    @property
+    @cached_property
     def symbols(self) -> list[Symbol]:
         in_layouts = [index for layout in self.tensors for index in (*layout.shape, *layout.strides)]
         return symbols(in_layouts + [i for step in self.launches for i in (*step.sizes, step.programs, *step.reach)])

@@ -19,6 +19,7 @@ import torch
 from lampwork.errors import LampworkWarning
 from lampwork.gpu import gates
 from lampwork.gpu.cuda_graphs import CudaGraphs, is_recording
+from lampwork.gpu.running import span_of
 from lampwork.normal_form import TensorSpec
 from lampwork.program.detour import observers
 from lampwork.program.tensors import note_writes
@@ -185,8 +186,7 @@ class _Recording:
 
 def _extent(tensor: torch.Tensor) -> torch.Tensor:
     """All of a tensor's memory from its first element to its last, whatever its strides."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
-    return tensor.detach().as_strided((span,), (1,))
+    return tensor.detach().as_strided((span_of(tensor.shape, tensor.stride()),), (1,))
 
 
 class _Results:

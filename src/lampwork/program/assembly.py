@@ -22,6 +22,7 @@ from lampwork.ir.index import (
     Index,
     Symbol,
     Variable,
+    dense_strides,
     estimate,
     never_negative,
     product,
@@ -52,6 +53,7 @@ _BINDINGS: dict[object, object] = {
     _aten.bmm.default: torch.bmm,
     _aten.addmm.default: torch.addmm,
 }
+_GIVE_DENSE_RESULTS = (_aten.mm.default, _aten.bmm.default, _aten.addmm.default)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +133,7 @@ def _generators(graph: fx.GraphModule, calls: Sequence[fx.Node]) -> list[torch.G
 
 class _Writer:
     def __init__(self, graph: fx.GraphModule, check_inputs: bool) -> None:
-        self._graph = graph
+        self._graph, self._is_guarded = graph, not check_inputs
         self._lines: list[str] = []
         self._globals: dict[str, Any] = {}
         self._global_names: dict[int, str] = {}
@@ -179,6 +181,10 @@ class _Writer:
             function = f"getattr({arguments.pop(0)}, {function})"
         self._lines.append(f"{self._define(node)} = {function}({', '.join(arguments)})")
         self._bind_symbols(self._names[node], node.meta.get("spec"))
+        if self._is_guarded and node.target in _GIVE_DENSE_RESULTS:
+            spec = node.meta["spec"]
+            if spec.strides == dense_strides(spec.shape):
+                self._conformed[node] = self._names[node]
 
     def native_block(self, block: Block, native: NativeProgram) -> None:
         plan = native.plan

@@ -31,7 +31,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 _SPELLED_OUT: dict[int, Callable[..., Any]] = {
-    **dict.fromkeys(map(id, [torch.matmul, Tensor.matmul, Tensor.__matmul__]), _matmul),
+    id(torch.matmul): _matmul,
+    id(Tensor.matmul): _matmul,
+    id(Tensor.__matmul__): _matmul,
     id(torch.nn.functional.linear): _linear,
 }
 _IS_NEEDED = torch.__version__ < "2.13"
