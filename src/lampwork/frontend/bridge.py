@@ -69,7 +69,18 @@ def compile_dynamo_graph(
                 pass  # outside this handler, so that eager's own error comes without ours as its context
         return module(*inputs)
 
-    return run
+    return _with_traced_types(run, module)
+
+
+def _with_traced_types(run: Runner, module: torch.fx.GraphModule) -> Runner:
+    """The Dynamo of torch 2.14 traces a number from Python's `random` as float32, and passes it as float64."""
+    types = [
+        getattr(node.meta.get("example_value"), "dtype", None) if node.name.startswith("random_value") else None
+        for node in module.graph.find_nodes(op="placeholder")
+    ]
+    if not any(types):
+        return run
+    return lambda *inputs: run(*[x.to(dtype) if dtype else x for x, dtype in zip(inputs, types)])
 
 
 def _obstacle_to_writing(stages: _Stages, held: int, given: int) -> str | None:
