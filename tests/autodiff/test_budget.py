@@ -15,6 +15,7 @@ from autodiff.harness import ROUTES, agrees, compiler, differentiating, leaf, tr
 from lampwork.autodiff import flow, randomness
 from lampwork.program import tensors
 from lampwork.runtime import native
+from lampwork.runtime.plan import Plan
 
 ROWS, WIDTH, DEPTH = 4096, 32, 12
 ACTIVATION = ROWS * WIDTH * 4
@@ -94,12 +95,15 @@ def test_a_maximum_still_finds_where_it_came_from(budget):
 
 
 class Meter:
-    """Follows the bytes of the tensors that programs allocate, and of the largest arena, which stays."""
+    """Follows the bytes of the tensors that programs allocate, and of the largest arena, which stays.
+
+    The threads' scratch is left out, since it follows the machine's caches and cores.
+    """
 
     def __init__(self, monkeypatch):
         self.live = self.peak = self.arena = 0
         self.at_each_launch = []
-        allocate, take_arena = tensors.allocate, native.take_arena
+        allocate, take_arena, sizing = tensors.allocate, native.take_arena, Plan.sizing
 
         def allocating(*layout):
             storage = (tensor := allocate(*layout)).untyped_storage()
@@ -107,12 +111,16 @@ class Meter:
             weakref.finalize(storage, self._change, -storage.nbytes())
             return tensor
 
+        def sized(plan, sizes):
+            self.arena = max(self.arena, (found := sizing(plan, sizes)).shared_bytes)
+            return found
+
         def taking(size):
-            self.arena = max(self.arena, size)
             self.at_each_launch.append(self.live)
             return take_arena(size)
 
         monkeypatch.setattr(tensors, "allocate", allocating)
+        monkeypatch.setattr(Plan, "sizing", sized)
         monkeypatch.setattr(native, "take_arena", taking)
 
     def _change(self, size):

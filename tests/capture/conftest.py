@@ -7,6 +7,11 @@ from torch.utils._pytree import tree_flatten
 import lampwork
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def assert_same(got, expected):
     (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(got), tree_flatten(expected)
     assert structure == expected_structure

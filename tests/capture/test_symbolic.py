@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import lampwork
 
 SIZES = [(5, 7), (3, 12), (2, 2), (9, 33), (4, 4), (16, 3), (5, 7), (1, 6), (6, 1), (0, 3)]
+torch.manual_seed(0)
 WEIGHT, FILTER, TABLE = torch.randn(6, 4), torch.randn(3, 4, 3), nn.Parameter(torch.randn(64, 4))
 
 

@@ -69,8 +69,6 @@ class _Bench:
             raise BenchError(f"can't run {self._target.name}: {error}") from None
         self.results["eager"] = Result("eager", cold=start, cached=start)
         self._environment["LAMPWORK_NUM_THREADS"] = str(reference.threads)
-        if not self._target.function:
-            self._environment["HF_HUB_OFFLINE"] = "1"  # it has just been downloaded
         return reference
 
     def start(self, name: str, folder: Path, reference: Reference) -> None:
@@ -105,12 +103,14 @@ class _Bench:
         self._progress(f"process start to first result: {rounds} rounds of {', '.join(self._exports)}")
         examples = self._running["eager"].call(Worker.examples)
         starts: dict[str, list[Saved]] = {name: [] for name in self._exports}
+        # Only these times include loading, and a model that has just been downloaded need not wait for the network.
+        environment = self._environment | ({} if self._target.function else {"HF_HUB_OFFLINE": "1"})
         for name in [*self._exports] * rounds:
             if name in self._running:
                 with self.noting_failure(name):
                     folder, build_seconds = self._exports[name]
                     store_inputs(folder, examples)
-                    starts[name].append(time_start(name, folder, threads, self._environment))
+                    starts[name].append(time_start(name, folder, threads, environment))
                     self.results[name].saved = replace(median_start(starts[name]), build_seconds=build_seconds)
 
     def take_turns(self, rounds: int) -> None:
