@@ -17,5 +17,5 @@ def seeded_without_gradients():
 def any_target(request, monkeypatch):
     """Each target's vector width, tile and way of masking, in the instructions of this machine."""
     host, shape = host_target(), target_named(request.param)
-    sizes = {name: getattr(shape, name) for name in ("vector_bytes", "tile_rows", "tile_vectors")}
+    sizes = {name: getattr(shape, name) for name in ("vector_bytes", "tile", "wide_tile")}
     monkeypatch.setattr("lampwork.linking.host_target", lambda name: replace(host, **sizes))

@@ -34,6 +34,8 @@ def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     lines += [f"    {_name(buffer)} = scratch({_type(buffer)})" for buffer in kernel.scratch if not kernel.core]
     if kernel.partials:
         lines.append(f"    divide_inner_loops(pieces={kernel.pieces}, partials={_name(kernel.partials)})")
+    if kernel.tile:
+        lines.append(f"    use({kernel.tile})")
     body = _core(kernel.core) if kernel.core else []
     for stage in kernel.stages:
         body += _nest(stage.loops, [_statement(statement) for statement in stage.statements])

@@ -11,6 +11,7 @@ from lampwork.ir.dtypes import DType, Scalar
 from lampwork.ir.graph import Attention, Shape
 from lampwork.ir.index import Axis, Index, Symbol, Variable, ceil_div, flatten, product, substitute
 from lampwork.ir.scalar_ops import SCALAR_OPS, Combiner
+from lampwork.ir.tile_shape import TileShape
 
 
 class Home(Enum):
@@ -459,3 +460,4 @@ class Kernel:
     core: Core | None = None
     partials: Buffer | None = None
     pieces: int = 1
+    tile: TileShape | None = None  # if it is not the machine's usual one

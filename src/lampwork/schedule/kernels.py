@@ -61,12 +61,13 @@ def finish(
     group = replace(group, statements=[statement for stage in stages for statement in stage.statements])
     outer, stages = _order_and_lay_out(group, stages, wishes)
 
-    core = group.core and tiling.block(group.core, group.statements, blocked_for)
+    tile = group.core and tiling.special_tile(group.core, machine)
+    core = group.core and tiling.block(group.core, group.statements, blocked_for.using(tile))
     own = _OwnBuffers()
     core = core and core.rewritten(own.flatten)
     stages = [Stage(stage.loops, tuple([s.rewritten(own.flatten) for s in stage.statements])) for stage in stages]
     if core:
-        loops = Loops(core.axes, tiling.vector_width(core, machine))
+        loops = Loops(core.axes, tiling.vector_width(core, machine.using(tile)))
     else:
         loops, stages = vectorise(*merge_axes(outer, stages), machine)
 
@@ -82,7 +83,7 @@ def finish(
     scratch = [own.of(buffer) for buffer in own.buffers if buffer.home is Home.SCRATCH] + _scratch_of(core)
     sizes = symbols(_all_indices(loops, stages, core, [*own.buffers.values(), *scratch]))
     kernel = Kernel(
-        tuple(map(own.of, launched)), tuple(sizes), tuple(scratch), loops, tuple(stages), core, partials, pieces
+        tuple(map(own.of, launched)), tuple(sizes), tuple(scratch), loops, tuple(stages), core, partials, pieces, tile
     )
     return Launch(kernel, tuple(launched), frozenset(written), _work(kernel), tuple(group.origins))
 

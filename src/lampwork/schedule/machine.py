@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from lampwork.ir.dtypes import DType
+from lampwork.ir.tile_shape import TileShape
 
 CACHE_LINE = 64
 
@@ -13,10 +15,21 @@ CACHE_LINE = 64
 class Machine:
     vector_bytes: int
     # The register tile of a matrix product. Its accumulators, one row of vectors and a broadcast fill the registers.
-    tile_rows: int
-    tile_vectors: int
+    tile: TileShape
+    wide_tile: TileShape | None  # takes fewer loads for its multiplications, if there are columns to fill it
     l1_bytes: int
     l2_bytes: int
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tile.rows
+
+    @property
+    def tile_vectors(self) -> int:
+        return self.tile.vectors
+
+    def using(self, tile: TileShape | None) -> Self:
+        return self if tile is None else replace(self, tile=tile)
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.size, 4)

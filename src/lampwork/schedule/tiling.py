@@ -36,6 +36,7 @@ from lampwork.ir.loops import (
     substituting,
     walk,
 )
+from lampwork.ir.tile_shape import TileShape
 from lampwork.schedule.accesses import CONTIGUOUS, TRANSPOSED, Access, accesses_in, accesses_of, transposing_stride
 from lampwork.schedule.groups import Group, typical
 from lampwork.schedule.machine import CACHE_LINE, Machine
@@ -44,6 +45,7 @@ from lampwork.schedule.subscripts import moving
 _PANELS_PER_ROW_TILE = 4  # enough work on a tile of the left operand to hide fetching the next one
 _MOST_PANELS = 16
 _FEW_ROWS = 256
+_FEWEST_WIDENED_PANELS = 6
 _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _BAND_ROWS = 48  # whole tiles and whole cache lines
 _FEWEST_SKIPPABLE_KEYS = 96
@@ -143,6 +145,16 @@ def _copy_direction(factor: Factor, depth: int, machine: Machine) -> Axis | None
                 return None
     accesses = list(accesses_in(value))
     return min((factor.depth, factor.rows), key=lambda axis: _vector_cost(accesses, axis))
+
+
+def special_tile(core: Core, machine: Machine) -> TileShape | None:
+    """None if the machine's usual one suits the core."""
+    if isinstance(core, Depthwise) or (isinstance(core, Product) and _streaming_axis(core, machine) is not None):
+        return None
+    columns = core.squares if isinstance(core, Winograd) else core.columns.extent
+    # A symbolic size's last panel is whole or half, so it takes several to make up for the waste.
+    least = machine.panel_width(core.operands[0].dtype) * (1 if isinstance(columns, int) else _FEWEST_WIDENED_PANELS)
+    return machine.wide_tile if estimate(columns) > least + 2 else None  # one or two more are dot products
 
 
 def block(core: Core, epilogue: Sequence[Statement], machine: Machine) -> Core:

@@ -68,7 +68,7 @@ class Rows:
             """The smallest tile that holds the rows."""
             heights = _heights(self.factor.rows.extent, b.target.tile_rows)
             functions = [
-                b.function(Tile(dtype, height, vectors, reading).name, VOID, [*TILE_PARAMETERS.values()])
+                b.function(Tile(dtype, height, vectors, wide, reading).name, VOID, [*TILE_PARAMETERS.values()])
                 for height in heights
             ]
             chosen = functions[-1]

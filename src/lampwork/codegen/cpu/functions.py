@@ -20,7 +20,7 @@ _SUPPORT = {**LAUNCHER_FUNCTIONS, TRANSPOSE: emit_transpose}
 
 
 def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
-    frame = Frame(kernel, name, target)
+    frame = Frame(kernel, name, target.using(kernel.tile))
     match kernel.core:
         case Product(blocking=Blocking() as blocking):
             emit_product(frame, kernel.core, blocking)

@@ -84,7 +84,7 @@ class _Product:
 
     def _tasks(self) -> AbstractContextManager[Task]:
         core, blocking = self._core, self._blocking
-        is_wide = estimate(core.columns.extent) >= _FEWEST_DIVIDED_PANELS * self._width
+        is_wide = estimate(core.columns.extent) >= _FEWEST_DIVIDED_PANELS * min(self._width, 32)
         return (column_tasks if blocking.streams_right and is_wide else tasks)(
             self._frame,
             core.batch,

@@ -8,6 +8,7 @@ from functools import cache
 
 from lampwork.codegen.cpu.host import data_cache_sizes, x86_features
 from lampwork.errors import LampworkError
+from lampwork.ir.tile_shape import TileShape
 from lampwork.schedule.machine import Machine
 
 
@@ -26,26 +27,31 @@ class Target(Machine):
         return self.vector_bytes == 64 or (self.vector_bytes == 32 and element_bytes >= 4)
 
 
-def _x86(name: str, vector_bytes: int, tile_rows: int, features: str, **traits: bool) -> Target:
-    return Target(vector_bytes, tile_rows, 2, 32 << 10, 512 << 10, name, "x86_64", name, (*features.split(),), **traits)
+def _x86(name: str, vector_bytes: int, features: str, **traits: bool) -> Target:
+    # With 32 vector registers, eight rows is as many as there are other registers to address.
+    tile, wide = (TileShape(8, 2), TileShape(6, 4)) if vector_bytes == 64 else (TileShape(6, 2), None)
+    return Target(vector_bytes, tile, wide, 32 << 10, 512 << 10, name, "x86_64", name, (*features.split(),), **traits)
 
 
 _V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
 _V3 = _V2 + " avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _V4 = _V3 + " avx512bw avx512cd avx512dq avx512f avx512vl"
 
-# From the least capable up. Eight rows is as many as x86 has registers to address.
+# From the least capable up.
 _TARGETS = {
     target.name: target
     for target in (
-        _x86("x86-64", 16, 6, "", has_fma=False, converts_half=False, rounds=False),
-        _x86("x86-64-v2", 16, 6, _V2, has_fma=False, converts_half=False),
-        _x86("x86-64-v3", 32, 6, _V3),
-        _x86("x86-64-v4", 64, 8, _V4),
-        Target(16, 6, 4, 64 << 10, 1 << 20, "neon", "aarch64", "generic"),
+        _x86("x86-64", 16, "", has_fma=False, converts_half=False, rounds=False),
+        _x86("x86-64-v2", 16, _V2, has_fma=False, converts_half=False),
+        _x86("x86-64-v3", 32, _V3),
+        _x86("x86-64-v4", 64, _V4),
+        Target(16, TileShape(6, 4), None, 64 << 10, 1 << 20, "neon", "aarch64", "generic"),
     )
 }
 TARGET_NAMES = tuple(_TARGETS)
+
+# A larger cache is shared with a sibling thread or a cluster of cores, and larger blocks would save next to nothing.
+_MOST_L2_BYTES = 1 << 20
 
 
 def target_named(name: str) -> Target:
@@ -65,7 +71,8 @@ def host_target(name: str | None = None) -> Target:
     if target.name not in runnable:
         raise LampworkError(f"This processor cannot run the target {name!r}. It can run {', '.join(runnable)}.")
     sizes = data_cache_sizes()
-    return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=sizes.get(2, target.l2_bytes))
+    l2_bytes = min(sizes.get(2, target.l2_bytes), _MOST_L2_BYTES)
+    return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=l2_bytes)
 
 
 @cache

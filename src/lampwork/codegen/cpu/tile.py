@@ -41,23 +41,24 @@ class Tile:
     dtype: DType
     rows: int
     vectors: int  # for "dots", columns
+    panel_vectors: int
     reading: str  # "strided", "dense" along the depth, dense and "prefetching", or dense for "dots"
 
     @property
     def name(self) -> str:
-        return f"{TILE_PREFIX}{self.dtype.name}_{self.rows}_{self.vectors}_{self.reading}"
+        return f"{TILE_PREFIX}{self.dtype.name}_{self.rows}_{self.vectors}_{self.panel_vectors}_{self.reading}"
 
     @staticmethod
     def named(name: str) -> Tile:
-        dtype, rows, vectors, reading = name.removeprefix(TILE_PREFIX).split("_")
-        return Tile(DType[dtype], int(rows), int(vectors), reading)
+        dtype, rows, vectors, panel_vectors, reading = name.removeprefix(TILE_PREFIX).split("_")
+        return Tile(DType[dtype], int(rows), int(vectors), int(panel_vectors), reading)
 
 
 def emit_tile(tile: Tile, target: Target) -> Builder:
     b = Builder(target, tile.name, list(TILE_PARAMETERS.values()))
     left, row_stride, panel, depth, sums, sums_stride, row_count, resume, depth_stride, ahead, ahead_step = b.parameters
     scalar, lanes = elements.register_type(tile.dtype), target.lanes(tile.dtype)
-    vector, panel_width = scalar.times(lanes), target.panel_width(tile.dtype)
+    vector, panel_width = scalar.times(lanes), tile.panel_vectors * lanes
     if tile.reading != "strided":
         depth_stride = b.constant(tile.dtype.size)
 
@@ -119,7 +120,7 @@ def _dots(b: Builder, tile: Tile, rows: list[Value]) -> None:
     """For a last panel of a column or two, as 7x7 pixels or a class token leave: vectors run along the depth."""
     _, _, panel, depth, sums, sums_stride, _, resume, *_ = b.parameters
     scalar, lanes = elements.register_type(tile.dtype), b.target.lanes(tile.dtype)
-    width, whole = b.target.panel_width(tile.dtype), depth - depth % lanes
+    width, whole = tile.panel_vectors * lanes, depth - depth % lanes
 
     def add(totals: list[Cell], column: Value, k: Value, count: int) -> None:
         right = [b.load(b.offset(column, scalar, k * width + step * width), scalar) for step in range(count)]
