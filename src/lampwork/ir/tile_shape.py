@@ -8,3 +8,7 @@ from typing import NamedTuple
 class TileShape(NamedTuple):
     rows: int
     vectors: int
+    in_pairs: bool = False  # a matrix unit multiplies bfloat16, two steps of the depth to each 32-bit lane
+
+
+PAIRED_STEPS = 32  # of the depth, in one instruction of the matrix unit

@@ -23,6 +23,7 @@ from lampwork.ir.loops import (
     Winograd,
 )
 from lampwork.schedule.groups import Group
+from lampwork.schedule.pairs import is_bfloat16
 from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 
 _FEWEST_TILED_FILTERS = 3  # in a group; with fewer, a register tile would be mostly empty
@@ -40,9 +41,13 @@ class ConvolutionWriter:
     weight: Callable[[Shape], Expr]
     weight_strides: Shape | None
 
-    def group(self) -> Group:
+    def group(self, has_matrix_unit: bool) -> Group:
         if self._suits_winograd():
-            return self._by_winograd()
+            group = self._by_winograd()
+            assert group.core is not None
+            # Transformed values are no longer bfloat16, and the unit gains far more than the transforms do.
+            if not (has_matrix_unit and all(map(is_bfloat16, group.core.operands))):
+                return group
         if estimate(self._filters) >= _FEWEST_TILED_FILTERS:
             return self._as_product()
         return self._as_depthwise() if self._suits_depthwise() else self._as_sum()

@@ -61,7 +61,7 @@ def finish(
     group = replace(group, statements=[statement for stage in stages for statement in stage.statements])
     outer, stages = _order_and_lay_out(group, stages, wishes)
 
-    tile = group.core and tiling.special_tile(group.core, machine)
+    tile = tiling.special_tile(group.core, machine) if group.core else None
     core = group.core and tiling.block(group.core, group.statements, blocked_for.using(tile))
     own = _OwnBuffers()
     core = core and core.rewritten(own.flatten)

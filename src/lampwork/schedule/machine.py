@@ -17,6 +17,7 @@ class Machine:
     # The register tile of a matrix product. Its accumulators, one row of vectors and a broadcast fill the registers.
     tile: TileShape
     wide_tile: TileShape | None  # takes fewer loads for its multiplications, if there are columns to fill it
+    matrix_tile: TileShape | None
     l1_bytes: int
     l2_bytes: int
 

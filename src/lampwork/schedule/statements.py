@@ -44,12 +44,13 @@ from lampwork.schedule.roots import find_roots
 from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 
 
-def write_statements(graph: ir.Graph) -> Work:
-    return _Writer(graph).work
+def write_statements(graph: ir.Graph, *, has_matrix_unit: bool = False) -> Work:
+    return _Writer(graph, has_matrix_unit).work
 
 
 class _Writer:
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, has_matrix_unit: bool) -> None:
+        self._has_matrix_unit = has_matrix_unit
         self._buffers: dict[ir.Node, Buffer] = {}
         self._groups: list[Group] = []
         self._origins: dict[Origin, None] = {}
@@ -168,7 +169,8 @@ class _Writer:
             self._groups.append(self._assignment(weight, filters))
         read_weight = partial(Element, filters) if filters else partial(self._read, weight)
         stored = self._buffers.get(weight.args[0]) if isinstance(weight.op, ir.Cast) and not filters else filters
-        group = ConvolutionWriter(node, op, buffer, read_image, read_weight, stored.strides if stored else None).group()
+        writer = ConvolutionWriter(node, op, buffer, read_image, read_weight, stored.strides if stored else None)
+        group = writer.group(self._has_matrix_unit)
         group.origins = self._take_origins()
         return group
 

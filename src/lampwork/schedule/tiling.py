@@ -36,15 +36,17 @@ from lampwork.ir.loops import (
     substituting,
     walk,
 )
-from lampwork.ir.tile_shape import TileShape
+from lampwork.ir.tile_shape import PAIRED_STEPS, TileShape
 from lampwork.schedule.accesses import CONTIGUOUS, TRANSPOSED, Access, accesses_in, accesses_of, transposing_stride
 from lampwork.schedule.groups import Group, typical
 from lampwork.schedule.machine import CACHE_LINE, Machine
+from lampwork.schedule.pairs import is_bfloat16, lies_along, stored_bfloat16, stride_of_pairs
 from lampwork.schedule.subscripts import moving
 
 _PANELS_PER_ROW_TILE = 4  # enough work on a tile of the left operand to hide fetching the next one
 _MOST_PANELS = 16
 _FEW_ROWS = 256
+_FEWEST_PAIRED_TOKENS = 32
 _FEWEST_WIDENED_PANELS = 6
 _MOST_PARTIAL_SUMS_BYTES = 1 << 20
 _BAND_ROWS = 48  # whole tiles and whole cache lines
@@ -79,12 +81,16 @@ def _cycles(core: Product, epilogue: list[Access], machine: Machine) -> float:
     vectors = -(-columns // lanes)
     if _streaming_axis(core, machine) is not None:
         return vectors * depth * max(1, rows / 2)
+    machine = machine.using(_matrix_tile(core, machine))
     # Two multiply-adds start each cycle, and fewer than eight accumulators cannot keep them busy.
     accumulators = min(rows, machine.tile_rows) * min(vectors, machine.tile_vectors)
     multiplying = rows * vectors * depth / 2 * max(1, 8 / accumulators)
-    if not _is_dense(core.left):
-        multiplying *= 1.15  # a line for each step, which nothing prefetches
     transposes = transposing_stride(core.right, core.columns, core.depth[0]) is not None
+    if machine.tile.in_pairs:
+        multiplying = -(-rows // machine.tile_rows) * vectors * depth * 2
+        transposes = stride_of_pairs(core) is not None
+    elif not _is_dense(core.left):
+        multiplying *= 1.15  # a line for each step, which nothing prefetches
     reading = TRANSPOSED if transposes else _reading_cost(core.right, core.columns)
     packing = 2 * vectors * depth * (1 + reading)
     copying = 0.0
@@ -131,7 +137,10 @@ def _vector_cost(accesses: list[Access], axis: Axis) -> int:
 def _copy_direction(factor: Factor, depth: int, machine: Machine) -> Axis | None:
     """The axis along which to copy each tile of the factor, or None if it can be read in place."""
     value = factor.value
-    if isinstance(value, Element):
+    if machine.tile.in_pairs and (stored := stored_bfloat16(value)):
+        if stored.buffer.strides is None or lies_along(stored, factor.depth, factor.rows):
+            return None
+    elif isinstance(value, Element):
         if value.buffer.strides is None:
             return None
         row_stride, depth_stride = (stride_along(value.offset, axis) for axis in (factor.rows, factor.depth))
@@ -151,10 +160,21 @@ def special_tile(core: Core, machine: Machine) -> TileShape | None:
     """None if the machine's usual one suits the core."""
     if isinstance(core, Depthwise) or (isinstance(core, Product) and _streaming_axis(core, machine) is not None):
         return None
+    if not isinstance(core, Winograd) and (tile := _matrix_tile(core, machine)):
+        return tile
     columns = core.squares if isinstance(core, Winograd) else core.columns.extent
     # A symbolic size's last panel is whole or half, so it takes several to make up for the waste.
     least = machine.panel_width(core.operands[0].dtype) * (1 if isinstance(columns, int) else _FEWEST_WIDENED_PANELS)
     return machine.wide_tile if estimate(columns) > least + 2 else None  # one or two more are dot products
+
+
+def _matrix_tile(core: Product | Attend, machine: Machine) -> TileShape | None:
+    if isinstance(core, Attend):
+        operands: Sequence[Expr] = (core.query, core.key.value, core.value.value)
+        repays = min(typical(core.columns.extent), typical(core.key.rows.extent)) >= _FEWEST_PAIRED_TOKENS
+    else:
+        operands, repays = core.operands, typical(core.left.depth.extent) >= PAIRED_STEPS // 2
+    return machine.matrix_tile if repays and all(map(is_bfloat16, operands)) else None
 
 
 def block(core: Core, epilogue: Sequence[Statement], machine: Machine) -> Core:
@@ -199,19 +219,22 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
         # Long runs of each row, and room for the block being prefetched. With many rows, fetching matters less.
         few_rows = estimate(core.left.rows.extent) <= _FEW_ROWS
         budget, deepest = machine.l2_bytes // 2, machine.l1_bytes // (4 if few_rows else 2) // CACHE_LINE
-    depth = _even_block(steps, max(1, deepest // estimate(taps)), multiple=16 if taps == 1 else 1)
+    multiple = 1 if taps != 1 else PAIRED_STEPS if machine.tile.in_pairs else 16
+    depth = _even_block(steps, max(1, deepest // estimate(taps)), multiple=multiple)
     panels = max(1, min(all_panels, _MOST_PANELS, budget // (depth * estimate(taps) * panel_row_bytes)))
 
-    left = _placed(core.left, depth * taps, machine, estimate(depth * taps), _BAND_ROWS)
+    tall = -(-_BAND_ROWS // machine.tile_rows) * machine.tile_rows
+    left = _placed(core.left, depth * taps, machine, estimate(depth * taps), tall)
     straight, flipping = _finishing_costs(core, _memory_accesses(epilogue))
-    flipped = _scratch((panels * width, _BAND_ROWS), dtype) if flipping < straight else None
-    rows = band = _BAND_ROWS if flipped or left.copy_along == left.rows else machine.tile_rows
+    flipped = _scratch((panels * width, tall), dtype) if flipping < straight else None
+    rows = band = tall if flipped or left.copy_along == left.rows else machine.tile_rows
     if _at_most(steps, depth + 1) > depth:
         # Partial sums wait in scratch from one block of the depth to the next.
         most = _at_most(left.rows.extent, _MOST_PARTIAL_SUMS_BYTES // (panels * panel_row_bytes))
         rows *= -(-most // rows)
     # The spare row keeps panels from starting in the same set of the cache.
-    packed, sums = _scratch((panels, depth * taps + 1, width), dtype), _scratch((rows, panels * width), dtype)
+    spare = 1 + _padding_steps(machine)
+    packed, sums = _scratch((panels, depth * taps + spare, width), dtype), _scratch((rows, panels * width), dtype)
     is_large = typical(product([axis.extent for axis in core.axes])) * dtype.size > machine.l1_bytes
     blocking = Blocking(depth, panels, rows, band, packed, sums, flipped, streams, is_large and not flipped)
     return replace(core, left=left, blocking=blocking)
@@ -271,7 +294,7 @@ def _block_attention(core: Attend, machine: Machine) -> Attend:
         batch,
         keys,
         skips_hidden,
-        packed=_scratch((core.key.depth.extent, width), dtype),
+        packed=_scratch((core.key.depth.extent + _padding_steps(machine), width), dtype),
         scores=_scratch((keys + spare_rows, width), dtype),
         sums=_scratch((core.value.rows.extent + spare_rows, width), dtype),
     )
@@ -288,8 +311,18 @@ def _placed(factor: Factor, depth: Index, machine: Machine, reused_depth: int, b
     along = _copy_direction(factor, reused_depth, machine)
     if along is None:
         return factor
-    shape = (band, depth + 16) if along == factor.depth else (depth, round_up(band, 8))
-    return replace(factor, copy=_scratch(shape, factor.value.dtype), copy_along=along, depth_block=depth)
+    if along == factor.depth:
+        dtype = DType.bfloat16 if machine.tile.in_pairs else factor.value.dtype
+        copy = _scratch((band, depth + max(16, CACHE_LINE // dtype.size)), dtype)
+    else:
+        steps = round_up(depth, PAIRED_STEPS) if machine.tile.in_pairs else depth
+        copy = _scratch((steps, round_up(band, 8)), factor.value.dtype)
+    return replace(factor, copy=copy, copy_along=along, depth_block=depth)
+
+
+def _padding_steps(machine: Machine) -> int:
+    """Room in a panel for the zeros that follow its pairs."""
+    return PAIRED_STEPS // 2 if machine.tile.in_pairs else 0
 
 
 def _even_block(extent: Index, most: int, multiple: int) -> int:

@@ -6,11 +6,12 @@ keys and the values read in place. Keys come in blocks; a running maximum and su
 
 from __future__ import annotations
 
-from lampwork.codegen.cpu import elements, hidden_keys, maths, memory
+from lampwork.codegen.cpu import elements, hidden_keys, maths, matrix_unit, memory
 from lampwork.codegen.cpu.epilogue import run_epilogue, written_and_read
 from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.factors import rows_of
 from lampwork.codegen.cpu.frame import Frame
+from lampwork.codegen.cpu.maths.halves import round_to_bfloat16
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import BOOL, I32, Cell, Value
@@ -44,6 +45,7 @@ class _Panel:
         point, b, core, blocking = self._point, self._b, self._core, self._blocking
         depth, values = self._size(core.key.depth.extent), self._size(core.value.rows.extent)
         self._pack_queries()
+        self._pair_up(blocking.packed, depth)
         keys = self._size(core.key.rows.extent)
         if core.op.causal:
             keys = b.lesser(keys, (self._number + 1) * point.width)
@@ -53,6 +55,7 @@ class _Panel:
             zero, anew = b.constant(0), b.constant(False, BOOL)
             self._multiply(core.key, (first, count), (zero, depth), blocking.packed, blocking.scores, anew)
             self._softmax(first, count, highest, total)
+            self._pair_up(blocking.scores, count)
             self._multiply(core.value, (zero, values), (first, count), blocking.scores, blocking.sums, first > 0)
 
         if blocking.skips_hidden:
@@ -91,6 +94,10 @@ class _Panel:
             b.store(self._row(packed, step), b.splat(evaluate(point.at(core.key.depth, step), core.query), point.width))
             for operand in (core.query, core.key.value):
                 self._prefetch(point.at(core.key.depth, step), operand)
+
+    def _pair_up(self, panel: Buffer, steps: Value) -> None:
+        if self._b.target.tile.in_pairs:
+            matrix_unit.pair_up(self._row(panel, 0), steps, self._b.constant(self._point.width))
 
     def _prefetch(self, point: Point, operand: Expr) -> None:
         """Where tokens lie along the rows, asks for this panel's stretch of a row in the next member of the batch."""
@@ -152,6 +159,7 @@ class _Panel:
         block_total = Cell(b.constant(0.0, self._vector))
         with b.loop(count, carry=[block_total]) as key:
             weight = maths.exp_of_nonpositive(b.load(self._row(scores, key), self._vector) - shift)
-            b.store(self._row(scores, key), weight)
+            # Eager's fused attention also rounds the weights of bfloat16 values, and not their total.
+            b.store(self._row(scores, key), round_to_bfloat16(weight) if b.target.tile.in_pairs else weight)
             block_total.value = block_total.value + weight
         total.value = total.value + block_total.value

@@ -6,12 +6,17 @@ from dataclasses import dataclass, replace
 
 from lampwork.codegen.cpu import elements, memory
 from lampwork.codegen.cpu.expressions import evaluate
+from lampwork.codegen.cpu.matrix_unit import pair_up
 from lampwork.codegen.cpu.points import Point
+from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.tile import TILE_PARAMETERS, Tile
+from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import POINTER, VOID, Value
 from lampwork.codegen.cpu.walks import stretch
+from lampwork.ir.dtypes import DType
 from lampwork.ir.index import Axis, Index, ceil_div, estimate, stride_along
 from lampwork.ir.loops import Element, Factor
+from lampwork.schedule.pairs import stored_bfloat16
 
 # A tile of all the rows wastes less than a fiftieth of the work on a factor this tall.
 _TALL = 256
@@ -38,9 +43,13 @@ class Rows:
     count: Value
     depth: Value
 
+    @property
+    def _stored_as(self) -> DType:
+        return DType.bfloat16 if self.point.b.target.tile.in_pairs else self.factor.value.dtype
+
     def tile(self, first: Value) -> Rows:
         """As many of the rows from `first` on as one register tile takes."""
-        b, scalar = self.point.b, elements.register_type(self.factor.value.dtype)
+        b, scalar = self.point.b, elements.storage_type(self._stored_as)
         start = b.offset(self.start, scalar, first * self.point.frame.size(self.row_stride))
         return replace(self, start=start, count=b.lesser(self.count - first, b.target.tile_rows))
 
@@ -59,6 +68,8 @@ class Rows:
         b, size, dtype = self.point.b, self.point.frame.size, self.factor.value.dtype
 
         def tile(vectors: int) -> Value:
+            if b.target.tile.in_pairs:
+                return lowest(vectors, "pairs")
             if self.depth_stride != 1:
                 return lowest(vectors, "strided")
             dense = lowest(vectors, "dense")
@@ -66,7 +77,8 @@ class Rows:
 
         def lowest(vectors: int, reading: str) -> Value:
             """The smallest tile that holds the rows."""
-            heights = _heights(self.factor.rows.extent, b.target.tile_rows)
+            most = b.target.tile_rows
+            heights = [most] if reading == "pairs" else _heights(self.factor.rows.extent, most)
             functions = [
                 b.function(Tile(dtype, height, vectors, wide, reading).name, VOID, [*TILE_PARAMETERS.values()])
                 for height in heights
@@ -85,23 +97,23 @@ class Rows:
             remaining = size(columns.extent) - panel_number * (wide * lanes)
             dots = columns.extent % (wide * lanes)
             takes_dots = self.depth_stride == 1 and dots in (1, 2) and estimate(self.factor.depth.extent) >= 4 * lanes
-            last = lowest(estimate(dots), "dots") if takes_dots else tile(narrow)
+            last = lowest(estimate(dots), "dots") if takes_dots and not b.target.tile.in_pairs else tile(narrow)
             function = b.select(remaining <= narrow * lanes, last, tile(wide))
         assert function.type == POINTER
-        strides = [size(stride * dtype.size) for stride in (self.row_stride, sums_stride, self.depth_stride)]
+        row_stride, depth_stride = (size(n * self._stored_as.size) for n in (self.row_stride, self.depth_stride))
         prefetching = (ahead.start, ahead.step) if ahead else (b.constant(0), b.constant(0))
         b.call(
             function,
             VOID,
             self.start,
-            strides[0],
+            row_stride,
             panel,
             self.depth,
             sums,
-            strides[1],
+            size(sums_stride * dtype.size),
             self.count,
             resume,
-            strides[2],
+            depth_stride,
             *prefetching,
         )
 
@@ -114,24 +126,39 @@ def _heights(rows: Index, most: int) -> list[int]:
     return [last] if rows <= most else [most] if last == most or rows >= _TALL else [last, most]
 
 
+def copy_width(target: Target, dtype: DType) -> int:
+    return max(target.lanes(dtype), 8)
+
+
 def rows_of(point: Point, factor: Factor, first_row: Value, count: Value, first_step: Value, depth: Value) -> Rows:
+    b = point.b
     if factor.copy is None:
-        assert isinstance(factor.value, Element)
-        start = memory.address(point.at(factor.rows, first_row).at(factor.depth, first_step), factor.value)
-        row_stride, depth_stride = (stride_along(factor.value.offset, axis) for axis in (factor.rows, factor.depth))
+        stored = stored_bfloat16(factor.value) if b.target.tile.in_pairs else factor.value
+        assert isinstance(stored, Element)
+        start = memory.address(point.at(factor.rows, first_row).at(factor.depth, first_step), stored)
+        row_stride, depth_stride = (stride_along(stored.offset, axis) for axis in (factor.rows, factor.depth))
         assert row_stride is not None and depth_stride is not None
         return Rows(point, factor, start, row_stride, depth_stride, count, depth)
 
-    b, start, pitch = point.b, point.frame.pointers[factor.copy], factor.copy.shape[1]
-    scalar = elements.register_type(factor.value.dtype)
+    start, (room, pitch), dtype = point.frame.pointers[factor.copy], factor.copy.shape, factor.copy.dtype
+    scalar, size = elements.storage_type(dtype), point.frame.size
     rows, steps = (factor.rows, first_row, count), (factor.depth, first_step, depth)
     (line, first_line, lines), (along, first, length) = (
         (rows, steps) if factor.copy_along == factor.depth else (steps, rows)
     )
-    aligned = along == factor.depth and factor.depth_block % 8 == 0
+    width = copy_width(b.target, dtype) if along == factor.depth or b.target.tile.in_pairs else 8
+    aligned = along == factor.depth and factor.depth_block % width == 0
     with b.loop(lines) as number:
-        destination = b.offset(start, scalar, number * point.frame.size(pitch))
-        for vector, offset in stretch(point.at(line, first_line + number), along, first, length, 8, aligned=aligned):
-            b.store(b.offset(destination, scalar, offset), b.splat(evaluate(vector, factor.value), vector.width))
-    row_stride, depth_stride = (pitch, 1) if along == factor.depth else (1, pitch)
-    return Rows(point, factor, start, row_stride, depth_stride, count, depth)
+        destination, at_line = b.offset(start, scalar, number * size(pitch)), point.at(line, first_line + number)
+        for vector, offset in stretch(at_line, along, first, length, width, aligned=aligned):
+            value = b.splat(evaluate(vector, factor.value), vector.width)
+            b.store(b.offset(destination, scalar, offset), elements.to_storage(value, dtype))
+    if along == factor.depth:
+        return Rows(point, factor, start, pitch, 1, count, depth)
+    if not b.target.tile.in_pairs:
+        return Rows(point, factor, start, 1, pitch, count, depth)
+    # The matrix unit reads only along the depth. The pairs take half the room, and their transpose the other half.
+    pair_up(start, depth, size(pitch))
+    turned = b.offset(start, scalar, size(room // 2 * pitch))
+    transpose(start, size(pitch), turned, size(room // 2), b.ceil_div(depth, 2), count)
+    return Rows(point, factor, turned, room // 2 * 2, 1, count, depth)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
+from lampwork.codegen.cpu import matrix_unit
 from lampwork.codegen.cpu.attention import emit_attention
 from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.depthwise import emit_depthwise
@@ -21,6 +24,12 @@ _SUPPORT = {**LAUNCHER_FUNCTIONS, TRANSPOSE: emit_transpose}
 
 def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
     frame = Frame(kernel, name, target.using(kernel.tile))
+    with matrix_unit.claimed(frame.b) if frame.b.target.tile.in_pairs else nullcontext():
+        _emit_body(frame, kernel)
+    return frame.b
+
+
+def _emit_body(frame: Frame, kernel: Kernel) -> None:
     match kernel.core:
         case Product(blocking=Blocking() as blocking):
             emit_product(frame, kernel.core, blocking)
@@ -34,9 +43,11 @@ def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
             emit_depthwise(frame, kernel.core)
         case _:
             emit_loops(frame)
-    return frame.b
 
 
 def emit_support(name: str, target: Target) -> Builder:
     """A function that kernels share, which its name describes in full."""
-    return _SUPPORT[name](target) if name in _SUPPORT else emit_tile(Tile.named(name), target)
+    if emit := _SUPPORT.get(name) or matrix_unit.SUPPORT.get(name):
+        return emit(target)
+    tile = Tile.named(name)
+    return matrix_unit.emit_matrix_tile(tile, target) if tile.reading == "pairs" else emit_tile(tile, target)

@@ -7,6 +7,7 @@ long as the scores are moderate and each query sees some key. Their values must 
 from __future__ import annotations
 
 from lampwork.codegen.cpu.expressions import evaluate
+from lampwork.codegen.cpu.factors import copy_width
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.values import BOOL, Cell, Value
 from lampwork.codegen.cpu.walks import Tail, walk
@@ -39,7 +40,8 @@ def keys_to_visit(point: Point, core: Attend, keys: Value, head: Cell) -> Value:
             head.value = b.select(fails, _FAILED, _PASSED)
         is_safe = head.value.equals(_PASSED) & ~_is_extreme(point, core.query, Loops((core.key.depth,)))
         # If the rest turn out to be needed, copies of them must start at a whole vector.
-        visited.value = b.select(is_safe, b.ceil_div(end.value, 8) * 8, keys)
+        width = copy_width(b.target, core.query.dtype)
+        visited.value = b.select(is_safe, b.ceil_div(end.value, width) * width, keys)
     return visited.value
 
 

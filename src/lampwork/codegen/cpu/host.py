@@ -8,12 +8,12 @@ import os
 import sys
 from contextlib import suppress
 
-# void cpuid(uint32 leaf, uint32 *eax_ebx_ecx)
-_CPUID = bytes.fromhex("53 89f8 31c9 0fa2 8906 895e04 894e08 5b c3")
+# void cpuid(uint32 leaf, uint32 *eax_ebx_ecx_edx)
+_CPUID = bytes.fromhex("53 89f8 31c9 0fa2 8906 895e04 894e08 89560c 5b c3")
 # uint32 xgetbv(void): the registers that the operating system preserves
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")
 
-_EBX, _ECX = 1, 2
+_EBX, _ECX, _EDX = 1, 2, 3
 _EXTENDED = 0x8000_0000
 # By leaf and register, each feature's bit.
 _FEATURE_BITS = {
@@ -22,10 +22,12 @@ _FEATURE_BITS = {
     (7, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8}
     | {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
     (7, _ECX): {"avx512vnni": 11},
+    (7, _EDX): {"amx-bf16": 22, "amx-tile": 24},
     (_EXTENDED + 1, _ECX): {"sahf": 0, "lzcnt": 5},
 }
 _CACHES = "/sys/devices/system/cpu/cpu0/cache"
-_REGISTERS_NEEDED = {"avx": 0x06, "avx512": 0xE6}
+_REGISTERS_NEEDED = {"avx": 0x06, "avx512": 0xE6, "amx": 0x60000}
+_REQUEST_MATRIX_REGISTERS = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 class ExecutableMemory:
@@ -49,7 +51,8 @@ def x86_features() -> set[str]:
             return _ask_processor()
     from llvmlite import binding
 
-    return {name for name, is_present in binding.get_host_cpu_features().items() if is_present}
+    present = {name for name, is_present in binding.get_host_cpu_features().items() if is_present}
+    return {name for name in present if not name.startswith("amx")}  # only Linux is asked for the registers
 
 
 def _ask_processor() -> set[str]:
@@ -57,7 +60,7 @@ def _ask_processor() -> set[str]:
     memory.seal(_CPUID + _XGETBV)
 
     def cpuid(leaf: int) -> list[int]:
-        registers = (ctypes.c_uint32 * 3)()
+        registers = (ctypes.c_uint32 * 4)()
         ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p)(memory.address)(leaf, registers)
         return list(registers)
 
@@ -68,6 +71,8 @@ def _ask_processor() -> set[str]:
             features |= {name for name, bit in bits.items() if word >> bit & 1}
     preserved = ctypes.CFUNCTYPE(ctypes.c_uint32)(memory.address + len(_CPUID))() if "xsave" in features else 0
     lost = tuple(prefix for prefix, needed in _REGISTERS_NEEDED.items() if preserved & needed != needed)
+    if "amx-tile" in features and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_MATRIX_REGISTERS)):
+        lost += ("amx",)
     return {name for name in features if not name.startswith(lost)}
 
 

@@ -98,7 +98,8 @@ def new_machine(architecture: str, cpu: str) -> Any:
     _initialise()
     host = binding.get_process_triple().replace("arm64", "aarch64")
     triple = host if host.startswith(architecture) else f"{architecture}-unknown-linux-gnu"
-    features = "+prfchw" if architecture == "x86_64" else ""  # processors without it ignore the instruction
+    # Processors without the first ignore the instruction, and LLVM never uses the others of its own accord.
+    features = "+prfchw,+amx-tile,+amx-bf16" if architecture == "x86_64" else ""
     # Position-independent code reaches its constants in one short instruction wherever it is loaded.
     options = {"cpu": cpu, "features": features, "opt": 2, "reloc": "pic", "codemodel": "small"}
     return binding.Target.from_triple(triple).create_target_machine(**options)

@@ -14,7 +14,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
-from lampwork.codegen.cpu import elements, memory
+from lampwork.codegen.cpu import elements, matrix_unit, memory
 from lampwork.codegen.cpu.epilogue import finish_flipped, finish_rows, written_and_read
 from lampwork.codegen.cpu.expressions import evaluate
 from lampwork.codegen.cpu.factors import Ahead, Rows, rows_of
@@ -25,11 +25,12 @@ from lampwork.codegen.cpu.tile import UNROLL
 from lampwork.codegen.cpu.transpose import transpose
 from lampwork.codegen.cpu.values import I8, Cell, Value
 from lampwork.codegen.cpu.walks import Range, Tail, walk
-from lampwork.ir.index import Axis, ceil_div, estimate, never_negative
+from lampwork.ir.index import Axis, Index, ceil_div, estimate, never_negative
 from lampwork.ir.loops import Blocking, Element, Guard, Loops, Product, elements_in
 from lampwork.ir.loops import walk as parts_of
 from lampwork.schedule.accesses import lane_stride, transposing_stride
 from lampwork.schedule.machine import CACHE_LINE
+from lampwork.schedule.pairs import stride_of_pairs
 
 _FEWEST_DIVIDED_PANELS = 16
 _PAGE = 4096
@@ -62,7 +63,7 @@ class _Product:
         blocks = 1 if self._in_one_block else b.ceil_div(b.greater(steps, 1), deepest)
         with self._tasks() as task, b.loop(blocks) as block:
             first_step, end_step = block * deepest, b.lesser((block + 1) * deepest, steps)
-            self._pack(task, (first_step, end_step))
+            (self._pack_in_pairs if b.target.tile.in_pairs else self._pack)(task, (first_step, end_step))
             fetched = Cell(end_step)
             top, bottom = task.tiles[0] * self._tile_rows, b.lesser(task.tiles[1] * self._tile_rows, rows)
             with b.loop(bottom, start=top, step=blocking.band, carry=[fetched]) as first_row:
@@ -106,18 +107,30 @@ class _Product:
     def _sums_stride(self) -> int:
         return self._blocking.panels * self._width
 
+    def _pack_in_pairs(self, task: Task, steps: Range) -> None:
+        b, width, stride = self._b, self._b.constant(self._width), stride_of_pairs(self._core)
+        depth = (steps[1] - steps[0]) * self._frame.size(self._taps.volume)
+        if stride is None:
+            self._pack(task, steps)
+        else:
+            self._pack_transposed(task, steps[0], stride, depth // 2)
+        with b.loop(task.panels[1] - task.panels[0]) as number:
+            (matrix_unit.pair_up if stride is None else matrix_unit.pad_pairs)(self._panel(number), depth, width)
+
+    def _pack_transposed(self, task: Task, first_step: Value, stride: Index, words: Value) -> None:
+        b, core, size = self._b, self._core, self._frame.size
+        [stored] = elements_in(core.right)
+        with b.loop(task.panels[1], start=task.panels[0]) as number:
+            first = task.point.at(core.columns, number * self._width).at(core.depth[0], first_step)
+            count = b.lesser(size(core.columns.extent) - number * self._width, self._width)
+            source, destination = memory.address(first, stored), self._panel(number - task.panels[0])
+            transpose(source, size(stride), destination, b.constant(self._width), count, words)
+
     def _pack(self, task: Task, steps: Range) -> None:
         b, core, taps = self._b, self._core, self._frame.size(self._taps.volume)
 
         if (stride := transposing_stride(core.right, core.columns, core.depth[0])) is not None and not self._taps.axes:
-            assert isinstance(core.right, Element)
-            with b.loop(task.panels[1], start=task.panels[0]) as number:
-                first = task.point.at(core.columns, number * self._width).at(core.depth[0], steps[0])
-                count = b.lesser(self._frame.size(core.columns.extent) - number * self._width, self._width)
-                source, destination = memory.address(first, core.right), self._panel(number - task.panels[0])
-                transpose(
-                    source, self._frame.size(stride), destination, b.constant(self._width), count, steps[1] - steps[0]
-                )
+            self._pack_transposed(task, steps[0], stride, steps[1] - steps[0])
             return
         guarded = any(isinstance(part, Guard) for part in parts_of(core.right))
         if guarded or any(
@@ -159,7 +172,12 @@ class _Product:
     def _multiply(self, task: Task, left: Rows, number: Value, sums: Value, *, resume: Value) -> None:
         b, (first, end), ahead = self._b, task.panels, None
         is_large = estimate(left.factor.rows.extent * left.factor.depth.extent) * self._dtype.size > b.target.l1_bytes
-        if is_large and left.factor.copy is None and not self._blocking.streams_right:
+        prefetches = is_large and left.factor.copy is None and not self._blocking.streams_right
+        if prefetches and b.target.tile.in_pairs:
+            # The unit is quick, so every panel must fetch some of the next rows for the fetching to keep up.
+            top, bottom = (n * self._tile_rows // (end - first) for n in (number, number + 1))
+            ahead = Ahead(top < bottom, (top + self._tile_rows) * self._frame.size(left.row_stride * 2), bottom - top)
+        elif prefetches:
             # A few panels each fetch a share of the next tile of rows. One would wait for memory, and all would
             # spend instructions on it.
             next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)

@@ -30,12 +30,14 @@ class Target(Machine):
 def _x86(name: str, vector_bytes: int, features: str, **traits: bool) -> Target:
     # With 32 vector registers, eight rows is as many as there are other registers to address.
     tile, wide = (TileShape(8, 2), TileShape(6, 4)) if vector_bytes == 64 else (TileShape(6, 2), None)
-    return Target(vector_bytes, tile, wide, 32 << 10, 512 << 10, name, "x86_64", name, (*features.split(),), **traits)
+    caches = 32 << 10, 512 << 10
+    return Target(vector_bytes, tile, wide, None, *caches, name, "x86_64", name, (*features.split(),), **traits)
 
 
 _V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
 _V3 = _V2 + " avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _V4 = _V3 + " avx512bw avx512cd avx512dq avx512f avx512vl"
+_AMX = _V4 + " amx-bf16 amx-tile"
 
 # From the least capable up.
 _TARGETS = {
@@ -45,7 +47,8 @@ _TARGETS = {
         _x86("x86-64-v2", 16, _V2, has_fma=False, converts_half=False),
         _x86("x86-64-v3", 32, _V3),
         _x86("x86-64-v4", 64, _V4),
-        Target(16, TileShape(6, 4), None, 64 << 10, 1 << 20, "neon", "aarch64", "generic"),
+        replace(_x86("x86-64-v4", 64, _AMX), name="x86-64-v4-amx", matrix_tile=TileShape(32, 2, in_pairs=True)),
+        Target(16, TileShape(6, 4), None, None, 64 << 10, 1 << 20, "neon", "aarch64", "generic"),
     )
 }
 TARGET_NAMES = tuple(_TARGETS)

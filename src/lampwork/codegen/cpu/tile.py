@@ -42,7 +42,7 @@ class Tile:
     rows: int
     vectors: int  # for "dots", columns
     panel_vectors: int
-    reading: str  # "strided", "dense" along the depth, dense and "prefetching", or dense for "dots"
+    reading: str  # "strided", "dense" along the depth, dense and "prefetching", dense for "dots", or in "pairs"
 
     @property
     def name(self) -> str:
