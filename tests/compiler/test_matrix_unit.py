@@ -118,14 +118,22 @@ def test_pytorch_can_use_the_unit_between_our_kernels(on_the_unit, monkeypatch, 
     agrees(lambda x, w, v: F.linear(x, w).relu() @ v, make, make, make)
 
 
-@pytest.mark.parametrize("kind", ["plain", "causal", "masked", "transposed"])
+@pytest.mark.parametrize("kind", ["plain", "causal", "masked"])
 def test_attention(on_the_unit, kind):
     def attend(q, k, v):
         mask = torch.arange(459) < 203 if kind == "masked" else None
-        k, v = (x.view(1, 2, 21, 459).mT if kind == "transposed" else x for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v, mask if mask is None else mask[None], is_causal=kind == "causal")
 
     agrees(attend, normal((1, 2, 75, 21), (1, 2, 459, 21), (1, 2, 459, 21), dtype=torch.bfloat16))
+
+
+def test_attention_between_products_whose_tokens_lie_along_the_rows(tiles):
+    def attend(x, *weights):
+        q, k, v = (F.linear(x, weight / 16).view(1, 70, 8, 32).transpose(1, 2) for weight in weights[:3])
+        return F.linear(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2), weights[3])
+
+    agrees(attend, normal((1, 70, 256), *[(256, 256)] * 4, dtype=torch.bfloat16))
+    assert tiles == [AMX.matrix_tile] * 5
 
 
 def test_training_under_autocast(on_the_unit):

@@ -103,7 +103,7 @@ def test_each_target_gets_its_own_vector_instructions(blocks, name, wanted):
 
 def test_threads_compile_the_same_code_as_one_does_and_stop_at_an_error():
     target = host_target()
-    tiles = [Tile(DType.float32, rows, vectors, "dense") for rows in range(1, 7) for vectors in (1, 2)]
+    tiles = [Tile(DType.float32, rows, vectors, 2, "dense") for rows in range(1, 7) for vectors in (1, 2)]
     texts = [emit_tile(tile, target).finish() for tile in tiles]
     assert llvm.object_codes(texts, target, threads=4) == llvm.object_codes(texts, target, threads=1)
     before = threading.active_count()

@@ -37,7 +37,7 @@ def test_channels_last():
 
 
 def test_half_precision():
-    agrees(layer(), normal((1, 16, 9, 9), (16, 16, 3, 3), (16,), dtype=torch.bfloat16))
+    agrees(layer(), normal((1, 16, 9, 9), (16, 16, 3, 3), (16,), dtype=torch.float16))
 
 
 def test_one_version_serves_every_size():
