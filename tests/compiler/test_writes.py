@@ -60,3 +60,21 @@ def test_autograd_notices_a_write():
     assert lampwork.versions(double)[0].calls
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward(torch.ones(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.int32, torch.bool])
+@pytest.mark.parametrize("length", [3, 9, 17, 49, 257])
+def test_a_last_vector_of_one_lane_leaves_its_neighbours_alone(dtype, length):
+    def update(x, y):
+        x.copy_(x * 3 + y)
+
+    compiled = lampwork.compile(update)
+    for _ in range(2):
+        ours = torch.randint(1, 20, (5, length + 3)).to(dtype)
+        eagers, y = (
+            ours.clone(),
+            torch.randint(1, 20, (5, length)).to(torch.float32 if dtype.is_floating_point else torch.int64),
+        )
+        compiled(ours[:, :length], y)
+        update(eagers[:, :length], y)
+    assert torch.equal(ours, eagers) and lampwork.versions(compiled)[0].calls == 1

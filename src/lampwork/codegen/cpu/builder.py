@@ -260,8 +260,12 @@ class Builder:
     def store(self, pointer: Value, value: Value, *, mask: Value | None = None) -> None:
         if mask is None:
             self.do(f"store {value}, {pointer}, align 1")
-        else:
-            self.call(f"llvm.masked.store.{value.type.mangled}.p0", VOID, value, pointer, self.constant(1, I32), mask)
+            return
+        if self.target.vector_bytes == 64 and not value.type.is_float and value.type.bits < 64:
+            # If LLVM sees that a truncating store has one lane in use, it writes that lane at its full width.
+            hidden_zero = self.pure(I64, 'call i64 asm "", "=r,0"(i64 0)')
+            mask = mask | hidden_zero.differs(0)
+        self.call(f"llvm.masked.store.{value.type.mangled}.p0", VOID, value, pointer, self.constant(1, I32), mask)
 
     def prefetch(self, pointer: Value, *, to_write: bool = False) -> None:
         """Asks for a line to be brought to the second-level cache. Any address will do.
