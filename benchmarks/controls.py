@@ -5,6 +5,7 @@ python benchmarks/controls.py partition   # BERT with GELU kept in PyTorch
 python benchmarks/controls.py decode      # GPT-2's one-token step in each precision
 python benchmarks/controls.py perplexity  # GPT-2's error in each precision
 python benchmarks/controls.py precision   # whole models in each precision
+python benchmarks/controls.py bfloat16    # models that are bfloat16 already, against eager and Inductor
 """
 
 from __future__ import annotations
@@ -109,6 +110,18 @@ def precision(options: argparse.Namespace) -> None:
         compare(name, choices, options)
 
 
+def bfloat16(options: argparse.Namespace) -> None:
+    for name in options.models or MODELS:
+        workload = load(MODELS[name])
+        workload.model.bfloat16()
+        workload = workload.with_tensors([x.bfloat16() if x.is_floating_point() else x for x in workload.tensors])
+        peers = {"eager": workload.model, "Inductor": torch.compile(workload.model)}
+        turns = {n: timed(functools.partial(peer, *workload.args, **workload.kwargs)) for n, peer in peers.items()}
+        turns["Lampwork"], note = ready(workload)
+        race(name, turns, options.rounds, {"Lampwork": note})
+        lampwork.reset()
+
+
 def gpt2() -> tuple[Any, torch.Tensor]:
     import transformers
 
@@ -153,10 +166,10 @@ def perplexity(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    commands = {command.__name__: command for command in (engine, partition, decode, perplexity, precision)}
+    commands = {command.__name__: command for command in (engine, partition, decode, perplexity, precision, bfloat16)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("commands", nargs="+", choices=commands)
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="for engine and precision")
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="for engine, precision and bfloat16")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--reuse", type=Path, metavar="DIR", help="keep ONNX exports here, as suite.py does")
     options = parser.parse_args()

@@ -136,6 +136,12 @@ def test_attention_between_products_whose_tokens_lie_along_the_rows(tiles):
     assert tiles == [AMX.matrix_tile] * 5
 
 
+def test_attention_that_was_widened_first_keeps_its_precision(tiles):
+    make = normal(*[(1, 2, 75, 32)] * 3, dtype=torch.bfloat16)
+    agrees(lambda *operands: F.scaled_dot_product_attention(*[x.float() for x in operands]), make)
+    assert tiles and AMX.matrix_tile not in tiles
+
+
 def test_training_under_autocast(on_the_unit):
     model = torch.nn.Sequential(torch.nn.Linear(50, 70), torch.nn.GELU(), torch.nn.Linear(70, 40))
     compiled = lampwork.compile(model)

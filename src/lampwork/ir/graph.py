@@ -156,6 +156,7 @@ class Attention:
     causal: bool
     bias_masks: bool = False  # a bias that is not zero replaces its score, whatever that is
     zeroes_hidden_rows: bool = True  # a query whose scores are all -inf gives zeros, rather than NaN
+    may_round_weights: bool = False  # to bfloat16, though not in their total, as eager's kernel for that type does
 
 
 Op: TypeAlias = (

@@ -6,6 +6,7 @@ import math
 from typing import Any, NoReturn
 
 from lampwork.codegen.gpu.coverage import left_to
+from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Attention, axes_of
 from lampwork.ir.index import Index, estimate
 from lampwork.lowering.maths import INF, exp, log, sqrt
@@ -72,7 +73,8 @@ def attention(
     scale: float | None = None,
 ) -> tuple[Value, Value | None]:
     number, factor = _scaling(query, scale)
-    operands, op = _operands(query, key, value, attn_mask, dropout), Attention(number, causal)
+    operands = _operands(query, key, value, attn_mask, dropout)
+    op = Attention(number, causal, may_round_weights=query.dtype is DType.bfloat16)
     operands[0] *= factor
     result = make(op, operands, query.shape, query.dtype.computed_as)
     if 1 not in call.wanted:

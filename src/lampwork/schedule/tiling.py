@@ -171,10 +171,11 @@ def special_tile(core: Core, machine: Machine) -> TileShape | None:
 def _matrix_tile(core: Product | Attend, machine: Machine) -> TileShape | None:
     if isinstance(core, Attend):
         operands: Sequence[Expr] = (core.query, core.key.value, core.value.value)
-        repays = min(typical(core.columns.extent), typical(core.key.rows.extent)) >= _FEWEST_PAIRED_TOKENS
+        tokens = min(typical(core.columns.extent), typical(core.key.rows.extent))
+        suits = core.op.may_round_weights and tokens >= _FEWEST_PAIRED_TOKENS
     else:
-        operands, repays = core.operands, typical(core.left.depth.extent) >= PAIRED_STEPS // 2
-    return machine.matrix_tile if repays and all(map(is_bfloat16, operands)) else None
+        operands, suits = core.operands, typical(core.left.depth.extent) >= PAIRED_STEPS // 2
+    return machine.matrix_tile if suits and all(map(is_bfloat16, operands)) else None
 
 
 def block(core: Core, epilogue: Sequence[Statement], machine: Machine) -> Core:

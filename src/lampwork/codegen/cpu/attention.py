@@ -159,7 +159,6 @@ class _Panel:
         block_total = Cell(b.constant(0.0, self._vector))
         with b.loop(count, carry=[block_total]) as key:
             weight = maths.exp_of_nonpositive(b.load(self._row(scores, key), self._vector) - shift)
-            # Eager's fused attention also rounds the weights of bfloat16 values, and not their total.
             b.store(self._row(scores, key), round_to_bfloat16(weight) if b.target.tile.in_pairs else weight)
             block_total.value = block_total.value + weight
         total.value = total.value + block_total.value
