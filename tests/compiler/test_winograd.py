@@ -21,7 +21,7 @@ def layer(padding=1):
 
 @pytest.mark.parametrize(
     ("image", "filters", "padding"),
-    [((1, 16, 7, 7), 17, 1), ((3, 24, 9, 37), 16, 0), ((2, 208, 5, 6), 40, (2, 1)), ((1, 104, 40, 150), 19, 1)],
+    [((2, 16, 7, 7), 17, 1), ((3, 24, 9, 37), 16, 0), ((2, 208, 5, 6), 40, (2, 1)), ((1, 104, 40, 150), 19, 1)],
 )
 def test_shapes(image, filters, padding):
     assert agrees(layer(padding), normal(image, (filters, image[1], 3, 3), (filters,))).kernels == 1

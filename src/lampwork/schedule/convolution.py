@@ -23,6 +23,7 @@ from lampwork.ir.loops import (
     Winograd,
 )
 from lampwork.schedule.groups import Group
+from lampwork.schedule.machine import Machine
 from lampwork.schedule.pairs import is_bfloat16
 from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 
@@ -41,12 +42,12 @@ class ConvolutionWriter:
     weight: Callable[[Shape], Expr]
     weight_strides: Shape | None
 
-    def group(self, has_matrix_unit: bool) -> Group:
-        if self._suits_winograd():
+    def group(self, machine: Machine) -> Group:
+        if self._suits_winograd(machine):
             group = self._by_winograd()
             assert group.core is not None
             # Transformed values are no longer bfloat16, and the unit gains far more than the transforms do.
-            if not (has_matrix_unit and all(map(is_bfloat16, group.core.operands))):
+            if not (machine.matrix_tile and all(map(is_bfloat16, group.core.operands))):
                 return group
         if estimate(self._filters) >= _FEWEST_TILED_FILTERS:
             return self._as_product()
@@ -96,14 +97,15 @@ class ConvolutionWriter:
         statement = Statement(Element(self.result, (sample, channel, *position)), CoreResult(self.node.dtype))
         return Group(moving(core.axes), [statement], core)
 
-    def _suits_winograd(self) -> bool:
+    def _suits_winograd(self, machine: Machine) -> bool:
         op, (channels, *window), (samples, filters, *space) = self.op, self._depth, self.node.shape
         plain = window == [3, 3] and op.groups == 1 and op.stride == op.dilation == (1, 1)
         if not plain or self.node.dtype is not DType.float32 or not isinstance(channels, int) or channels % 8:
             return False
         in_order = self.weight_strides and self.weight_strides[1:] in ((9, 3, 1), (1, 3 * channels, channels))
         large = min(channels, estimate(filters)) >= _FEWEST_TRANSFORMED_CHANNELS and min(map(estimate, space)) >= 4
-        return bool(in_order) and large and estimate(samples * product(space)) >= _FEWEST_TRANSFORMED_PIXELS
+        fewest_pixels = max(_FEWEST_TRANSFORMED_PIXELS, 4 * machine.lanes(DType.float32))  # a vector of squares
+        return bool(in_order) and large and estimate(samples * product(space)) >= fewest_pixels
 
     def _by_winograd(self) -> Group:
         assert self.weight_strides is not None

@@ -18,7 +18,7 @@ from lampwork.schedule.statements import write_statements
 
 def schedule(graph: Graph, machine: Machine, blocked_for: Machine | None = None) -> list[Launch | Gate]:
     """`blocked_for` has other cache sizes, which then decide the block sizes and nothing else."""
-    work = write_statements(graph, has_matrix_unit=machine.matrix_tile is not None)
+    work = write_statements(graph, machine)
     dependencies = fuse(work.groups)
     copies = write_in_place(work, dependencies)
     groups = dependencies.in_order() + copies

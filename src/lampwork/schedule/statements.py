@@ -40,17 +40,19 @@ from lampwork.ir.loops import (
 from lampwork.ir.origin import Origin
 from lampwork.schedule.convolution import ConvolutionWriter
 from lampwork.schedule.groups import Gate, Group, Work
+from lampwork.schedule.machine import Machine
 from lampwork.schedule.roots import find_roots
 from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 
 
-def write_statements(graph: ir.Graph, *, has_matrix_unit: bool = False) -> Work:
-    return _Writer(graph, has_matrix_unit).work
+def write_statements(graph: ir.Graph, machine: Machine | None = None) -> Work:
+    """Only convolutions need a machine, and a GPU leaves those to PyTorch."""
+    return _Writer(graph, machine).work
 
 
 class _Writer:
-    def __init__(self, graph: ir.Graph, has_matrix_unit: bool) -> None:
-        self._has_matrix_unit = has_matrix_unit
+    def __init__(self, graph: ir.Graph, machine: Machine | None) -> None:
+        self._machine = machine
         self._buffers: dict[ir.Node, Buffer] = {}
         self._groups: list[Group] = []
         self._origins: dict[Origin, None] = {}
@@ -170,7 +172,8 @@ class _Writer:
         read_weight = partial(Element, filters) if filters else partial(self._read, weight)
         stored = self._buffers.get(weight.args[0]) if isinstance(weight.op, ir.Cast) and not filters else filters
         writer = ConvolutionWriter(node, op, buffer, read_image, read_weight, stored.strides if stored else None)
-        group = writer.group(self._has_matrix_unit)
+        assert self._machine is not None
+        group = writer.group(self._machine)
         group.origins = self._take_origins()
         return group
 

@@ -34,7 +34,7 @@ from lampwork.schedule.pairs import stride_of_pairs
 
 _FEWEST_DIVIDED_PANELS = 16
 _PAGE = 4096
-_FETCHING_PANELS = 3
+_FETCHING_PANELS, _WIDE_PANEL = 3, 64
 _STEPS_THAT_SHARE_MASKS = 8
 _ROWS_AHEAD = 8
 
@@ -179,9 +179,9 @@ class _Product:
             ahead = Ahead(top < bottom, (top + self._tile_rows) * self._frame.size(left.row_stride * 2), bottom - top)
         elif prefetches:
             # A few panels each fetch a share of the next tile of rows. One would wait for memory, and all would
-            # spend instructions on it.
+            # spend instructions on it. A wide one takes long enough by itself.
             next_tile = self._frame.size(left.row_stride * self._tile_rows * self._dtype.size)
-            fetching = b.lesser(end - first, _FETCHING_PANELS)
+            fetching = b.lesser(end - first, _FETCHING_PANELS if self._width < _WIDE_PANEL else 1)
             share = b.ceil_div(left.depth * self._dtype.size, fetching)
             # The processor follows rows that span pages by itself, if only one panel reads them.
             is_followed = fetching.equals(1) & (share >= _PAGE)
