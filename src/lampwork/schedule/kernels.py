@@ -32,6 +32,7 @@ from lampwork.schedule.groups import Group, volume
 from lampwork.schedule.layout import Wish, lay_out, loop_order
 from lampwork.schedule.machine import Machine
 from lampwork.schedule.nests import into_stages, merge_axes, vectorise
+from lampwork.schedule.orientation import orient
 
 # A row longer than this does not stay in a thread's cache, and is worth dividing between threads.
 _LONGEST_PRIVATE_ROW = 1 << 15
@@ -56,7 +57,7 @@ def finish(
     blocked_for: Machine,
 ) -> Launch:
     """`shared` holds the buffers that something outside the group touches. Those that it reads have layouts."""
-    tiling.orient(group, machine)
+    orient(group, machine)
     stages = _keep_private(into_stages(group.statements), group.outer, shared)
     group = replace(group, statements=[statement for stage in stages for statement in stage.statements])
     outer, stages = _order_and_lay_out(group, stages, wishes)

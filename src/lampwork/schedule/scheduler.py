@@ -6,13 +6,13 @@ from collections import deque
 
 from lampwork.ir.graph import Graph
 from lampwork.ir.loops import Buffer
-from lampwork.schedule import tiling
 from lampwork.schedule.fusion import fuse
 from lampwork.schedule.groups import Gate, Group
 from lampwork.schedule.in_place import write_in_place
 from lampwork.schedule.kernels import Launch, finish
 from lampwork.schedule.layout import wishes_by_buffer
 from lampwork.schedule.machine import Machine
+from lampwork.schedule.orientation import orient
 from lampwork.schedule.statements import write_statements
 
 
@@ -23,7 +23,7 @@ def schedule(graph: Graph, machine: Machine, blocked_for: Machine | None = None)
     copies = write_in_place(work, dependencies)
     groups = dependencies.in_order() + copies
     for group in groups:
-        tiling.orient(group, machine)
+        orient(group, machine)
     wishes = wishes_by_buffer(groups)
     shared = shared_buffers(groups) | {gate.holds for gate in work.gates}
 
