@@ -13,9 +13,9 @@ from torch.nn import functional as F
 import lampwork
 from autodiff.harness import ROUTES, agrees, compiler, differentiating, leaf, training
 from lampwork.autodiff import flow, randomness
+from lampwork.codegen.cpu.target import host_target, target_named
 from lampwork.program import tensors
 from lampwork.runtime import native
-from lampwork.runtime.plan import Plan
 
 ROWS, WIDTH, DEPTH = 4096, 32, 12
 ACTIVATION = ROWS * WIDTH * 4
@@ -95,15 +95,12 @@ def test_a_maximum_still_finds_where_it_came_from(budget):
 
 
 class Meter:
-    """Follows the bytes of the tensors that programs allocate, and of the largest arena, which stays.
-
-    The threads' scratch is left out, since it follows the machine's caches and cores.
-    """
+    """Follows the bytes of the tensors that programs allocate, and of the largest arena, which stays."""
 
     def __init__(self, monkeypatch):
         self.live = self.peak = self.arena = 0
         self.at_each_launch = []
-        allocate, take_arena, sizing = tensors.allocate, native.take_arena, Plan.sizing
+        allocate, take_arena = tensors.allocate, native.take_arena
 
         def allocating(*layout):
             storage = (tensor := allocate(*layout)).untyped_storage()
@@ -111,16 +108,12 @@ class Meter:
             weakref.finalize(storage, self._change, -storage.nbytes())
             return tensor
 
-        def sized(plan, sizes):
-            self.arena = max(self.arena, (found := sizing(plan, sizes)).shared_bytes)
-            return found
-
         def taking(size):
+            self.arena = max(self.arena, size)
             self.at_each_launch.append(self.live)
             return take_arena(size)
 
         monkeypatch.setattr(tensors, "allocate", allocating)
-        monkeypatch.setattr(Plan, "sizing", sized)
         monkeypatch.setattr(native, "take_arena", taking)
 
     def _change(self, size):
@@ -142,7 +135,10 @@ def test_saved_tensors_are_freed_as_the_backward_pass_proceeds(route):
     assert meter.at_each_launch[-1] < meter.peak / 2
 
 
-def test_a_lower_budget_holds_less_at_once():
+def test_a_lower_budget_holds_less_at_once(monkeypatch):
+    # The arena includes the threads' scratch, which would otherwise follow this machine's caches and cores.
+    monkeypatch.setattr("lampwork.linking.host_target", lambda name: target_named(host_target().name))
+    monkeypatch.setenv("LAMPWORK_NUM_THREADS", "2")
     meters = [metered_step(budget, "native") for budget in (1, 0.6, 0.3, 0)]
     peaks = [round((meter.peak + meter.arena) / ACTIVATION) for meter in meters]
     assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2

@@ -154,7 +154,8 @@ def test_training_under_autocast(on_the_unit):
 
     for x in torch.randn(3, 37, 50):
         assert_close(gradients(compiled, x), gradients(model, x))
-    assert lampwork.versions(compiled)[0].calls == 2
+    [version] = lampwork.versions(compiled)
+    assert version.calls == 2 and not version.torch_ops
 
 
 @pytest.mark.parametrize("other", [torch.float32, torch.float16])

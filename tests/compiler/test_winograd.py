@@ -27,6 +27,11 @@ def test_shapes(image, filters, padding):
     assert agrees(layer(padding), normal(image, (filters, image[1], 3, 3), (filters,))).kernels == 1
 
 
+@pytest.mark.parametrize("any_target", ["x86-64-v3"], indirect=True)
+def test_one_small_image_where_vectors_are_narrow_enough(any_target):
+    assert agrees(layer(), normal((1, 16, 7, 7), (17, 16, 3, 3), (17,))).kernels == 1
+
+
 def test_each_target(any_target):
     agrees(layer(), normal((2, 112, 11, 19), (20, 112, 3, 3), (20,)))
 
@@ -36,8 +41,9 @@ def test_channels_last():
     agrees(layer(), lambda: tuple(x.to(memory_format=torch.channels_last) if x.dim() == 4 else x for x in make()))
 
 
-def test_half_precision():
-    agrees(layer(), normal((1, 16, 9, 9), (16, 16, 3, 3), (16,), dtype=torch.float16))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_on_each_target(any_target, dtype):
+    agrees(layer(), normal((1, 16, 9, 9), (16, 16, 3, 3), (16,), dtype=dtype))
 
 
 def test_one_version_serves_every_size():

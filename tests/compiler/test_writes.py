@@ -68,13 +68,11 @@ def test_a_last_vector_of_one_lane_leaves_its_neighbours_alone(dtype, length):
     def update(x, y):
         x.copy_(x * 3 + y)
 
-    compiled = lampwork.compile(update)
+    compiled, wide = lampwork.compile(update), torch.float32 if dtype.is_floating_point else torch.int64
     for _ in range(2):
         ours = torch.randint(1, 20, (5, length + 3)).to(dtype)
-        eagers, y = (
-            ours.clone(),
-            torch.randint(1, 20, (5, length)).to(torch.float32 if dtype.is_floating_point else torch.int64),
-        )
+        eagers, y = ours.clone(), torch.randint(1, 20, (5, length)).to(wide)
         compiled(ours[:, :length], y)
         update(eagers[:, :length], y)
-    assert torch.equal(ours, eagers) and lampwork.versions(compiled)[0].calls == 1
+    [version] = lampwork.versions(compiled)
+    assert torch.equal(ours, eagers) and version.calls == 1 and version.kernels and not version.torch_ops

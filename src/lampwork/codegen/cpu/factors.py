@@ -161,4 +161,4 @@ def rows_of(point: Point, factor: Factor, first_row: Value, count: Value, first_
     pair_up(start, depth, size(pitch))
     turned = b.offset(start, scalar, size(room // 2 * pitch))
     transpose(start, size(pitch), turned, size(room // 2), b.ceil_div(depth, 2), count)
-    return Rows(point, factor, turned, room // 2 * 2, 1, count, depth)
+    return Rows(point, factor, turned, room, 1, count, depth)

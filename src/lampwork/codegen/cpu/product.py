@@ -32,7 +32,7 @@ from lampwork.schedule.accesses import lane_stride, transposing_stride
 from lampwork.schedule.machine import CACHE_LINE
 from lampwork.schedule.pairs import stride_of_pairs
 
-_FEWEST_DIVIDED_PANELS = 16
+_FEWEST_DIVIDED_PANELS, _ALWAYS_DIVIDED_COLUMNS = 16, 512
 _PAGE = 4096
 _FETCHING_PANELS, _WIDE_PANEL = 3, 64
 _STEPS_THAT_SHARE_MASKS = 8
@@ -85,7 +85,7 @@ class _Product:
 
     def _tasks(self) -> AbstractContextManager[Task]:
         core, blocking = self._core, self._blocking
-        is_wide = estimate(core.columns.extent) >= _FEWEST_DIVIDED_PANELS * min(self._width, 32)
+        is_wide = estimate(core.columns.extent) >= min(_FEWEST_DIVIDED_PANELS * self._width, _ALWAYS_DIVIDED_COLUMNS)
         return (column_tasks if blocking.streams_right and is_wide else tasks)(
             self._frame,
             core.batch,
