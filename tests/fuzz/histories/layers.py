@@ -391,3 +391,75 @@ class Bags(nn.EmbeddingBag):
 
     def forward(self, x, given):
         return x + super().forward(given.tokens)[:, None]
+
+
+@torch.library.custom_op("histories::squash", mutates_args=())
+def squash(x: torch.Tensor, gain: float) -> torch.Tensor:
+    return (x * gain).sin()
+
+
+def _keep_for_squash(ctx, inputs, output):
+    ctx.save_for_backward(inputs[0])
+    ctx.gain = inputs[1]
+
+
+def _squash_backward(ctx, gradient):
+    return gradient * (ctx.saved_tensors[0] * ctx.gain).cos() * ctx.gain, None
+
+
+squash.register_fake(lambda x, gain: torch.empty_like(x))
+squash.register_autograd(_squash_backward, setup_context=_keep_for_squash)
+
+
+@layer
+class CustomOperator(WithLinear):
+    def forward(self, x, given):
+        return x + squash(self.linear(x), float(given.gain))
+
+
+@layer
+class OwnGenerator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.source = torch.Generator().manual_seed(3)
+
+    def forward(self, x, given):
+        return x + torch.rand(x.shape[1], 1, generator=self.source)
+
+
+@layer
+class Sorted(nn.Module):
+    def forward(self, x, given):
+        order = given.tokens.argsort(dim=1, stable=True)
+        return x + x.gather(1, order[..., None].expand_as(x)) * given.tokens.topk(1).values[..., None] / 16
+
+
+@layer
+class LastToken(WithLinear):
+    def forward(self, x, given):
+        return x + self.linear(x + x.cumsum(1) / 8).tanh()[:, -1:]
+
+
+@layer
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x, given):
+        query, key, value = (part(x) for part in self.parts)
+        return x + (query @ key.mT / 8).softmax(-1) @ value
+
+
+@layer
+class Picked(nn.Module):
+    def forward(self, x, given):
+        return x + x[range(len(x)), given.tokens[:, 0] % x.shape[1]][:, None]
+
+
+@layer
+class Rows(WithLinear):
+    def forward(self, x, given):
+        return torch.stack(
+            [self.linear(row[: int(count) + 1]).mean(0) + row for row, count in zip(x, given.tokens[:, 0])]
+        )

@@ -30,6 +30,7 @@ SETTINGS = {
     "min_block_size": [1, 3],
     "torch_executed_ops": [[], ["aten.addmm"], ["aten.add", "aten.tanh"]],
     "verify": [False, True],
+    "on_miss": ["compile", "background"],
 }
 SWITCHES = {
     "autocast": lambda: torch.autocast("cpu"),
@@ -192,6 +193,29 @@ class Twins:
             self.check()
         self.pending.clear()
 
+    @step(3, optimizer=["SGD", "Adam", "AdamW"], kind=["plain", "foreach", "fused"], grows=[False, True])
+    def whole_steps(self, optimizer, kind, grows):
+        """The backward pass, clipping and the update inside one compiled call, at a rate that changes."""
+        self.backward()
+        # A large epsilon keeps Adam from magnifying the rounding of a gradient near zero.
+        options = ({"momentum": 0.5} if optimizer == "SGD" else {"eps": 0.5}) | (
+            {} if kind == "plain" else {kind: True}
+        )
+        optimizers = [getattr(torch.optim, optimizer)(model.parameters(), **options) for model in self._both()]
+        fast = lampwork.compile(_train, activation_memory_budget=self.settings.get("activation_memory_budget", 1.0))
+        for number in range(6):
+            self.seed, seen = self.seed + 1, []
+            self.shape = self.shape[0], (self.shape[1] + grows - 1) % 12 + 1
+            for train, model, each in zip((fast, _train), (self.model, self.eager), optimizers):
+                each.param_groups[0]["lr"], arguments = 0.25 / (number + 1), self._arguments()
+                torch.manual_seed(self.seed)
+                with self._modes():
+                    seen.append(outcome(lambda: train(model, each, arguments)))  # noqa: B023
+            for what, ours, eager in zip(("whole step", "random state"), *seen):
+                assert_same(ours, eager, self.precision, what)
+            self.check()
+        totals["whole steps"] += sum(version.calls for version in lampwork.versions(fast) if version.kernels)
+
     # Modes
 
     @step(4, mode=["no_grad", "enable_grad", "enable_grad", "inference_mode"])
@@ -341,6 +365,16 @@ class Twins:
     @step()
     def reset(self):
         lampwork.reset()
+
+
+def _train(model, optimizer, arguments):
+    optimizer.zero_grad()
+    result = model(*arguments)
+    loss = result["mean"] + result["y"].sin().mean()
+    loss.backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return loss.detach(), norm
 
 
 def _differentiate(x, result, how):
