@@ -34,7 +34,7 @@ def assert_same(got, expected, **tolerances):
             assert leaf == wanted
 
 
-def agrees(scenario, route="native", *, served_by=None, tolerances=None, **settings):
+def steps_agree(scenario, route="native", *, served_by=None, tolerances=None, **settings):
     """`scenario(compile_)` returns a step. That runs three times, with new random values, and must run our kernels.
 
     Returns the records of what it compiled.

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lampwork
-from autodiff.harness import ROUTES, agrees, compiler, differentiating, gradients, leaf, training
+from autodiff.harness import ROUTES, compiler, differentiating, gradients, leaf, steps_agree, training
 
 both_routes = pytest.mark.parametrize("route", ROUTES)
 
@@ -47,13 +47,13 @@ def convolutional():
 @both_routes
 @pytest.mark.parametrize("padding", [None, 0])
 def test_a_transformer_with_tied_weights_leaves_nothing_to_pytorch(route, padding):
-    [record] = agrees(training(lambda: TiedModel(padding), lambda: torch.randint(11, (2, 5))), route)
+    [record] = steps_agree(training(lambda: TiedModel(padding), lambda: torch.randint(11, (2, 5))), route)
     assert record.torch_ops == () and record.saved_bytes > 0
 
 
 @both_routes
 def test_a_convolutional_net_updates_its_statistics(route):
-    [record] = agrees(training(convolutional, lambda: torch.randn(3, 2, 10, 10)), route)
+    [record] = steps_agree(training(convolutional, lambda: torch.randn(3, 2, 10, 10)), route)
     assert record.torch_ops == ()
 
 
@@ -62,7 +62,7 @@ def test_a_channels_last_net_with_global_pooling_stays_on_our_own_capture():
         layers = nn.Conv2d(2, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(4, 3, 1)
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
-    [record] = agrees(training(make, lambda: torch.randn(3, 2, 6, 6).to(memory_format=torch.channels_last)))
+    [record] = steps_agree(training(make, lambda: torch.randn(3, 2, 6, 6).to(memory_format=torch.channels_last)))
     assert record.torch_ops == ()
 
 
@@ -74,7 +74,7 @@ def test_recurrent_layers(kind, budget):
         fast = compile_(lambda x: model(x)[0].sin())
         return lambda: (fast(torch.randn(2, 2, 4)).sum().backward(), gradients(model))
 
-    agrees(scenario, activation_memory_budget=budget)
+    steps_agree(scenario, activation_memory_budget=budget)
 
 
 @both_routes
@@ -91,7 +91,7 @@ def test_gradients_accumulate_and_frozen_weights_get_none(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -106,7 +106,7 @@ def test_two_forwards_before_one_backward(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -146,7 +146,7 @@ def test_what_eager_does_not_save_may_be_overwritten(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -169,7 +169,7 @@ def test_saved_tensors_pass_through_hooks(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -181,7 +181,7 @@ def test_hooks_on_weights_fire_once_a_step(route):
         fast = compile_(model)
         return lambda: (fast(torch.randn(2, 6)).sum().backward(), sorted(log), gradients(model))
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -200,7 +200,7 @@ def test_autocast(route):
 
         return step
 
-    agrees(scenario, route, tolerances={"rtol": 0, "atol": 0})
+    steps_agree(scenario, route, tolerances={"rtol": 0, "atol": 0})
 
 
 @both_routes
@@ -221,12 +221,12 @@ def test_a_region_without_autocast_keeps_its_types_in_both_passes(route, setting
 
         return step
 
-    agrees(scenario, route, **settings)
+    steps_agree(scenario, route, **settings)
 
 
 @both_routes
 def test_dropout_of_a_transposed_tensor_has_eagers_mask(route):
-    agrees(differentiating(lambda x: F.dropout(x.t().sin(), 0.4) * torch.rand(6, 1), (5, 6)), route)
+    steps_agree(differentiating(lambda x: F.dropout(x.t().sin(), 0.4) * torch.rand(6, 1), (5, 6)), route)
 
 
 @both_routes
@@ -241,7 +241,7 @@ def test_a_custom_function_keeps_its_backward(route):
         def backward(ctx, grad):
             return -grad * ctx.saved_tensors[0]
 
-    agrees(differentiating(lambda x: Reversed.apply(x * 3).sin(), (7,)), route)
+    steps_agree(differentiating(lambda x: Reversed.apply(x * 3).sin(), (7,)), route)
 
 
 def test_a_hook_made_inside_the_call_fires_every_time():
@@ -250,7 +250,7 @@ def test_a_hook_made_inside_the_call_fires_every_time():
         hidden.register_hook(lambda grad: grad * 5)
         return hidden.exp()
 
-    agrees(differentiating(function, (7,)))
+    steps_agree(differentiating(function, (7,)))
 
 
 def test_backward_hooks_on_a_submodule():
@@ -259,7 +259,7 @@ def test_backward_hooks_on_a_submodule():
         layer.register_full_backward_hook(lambda module, of_input, of_output: (of_input[0] * 2,))
         return differentiating(lambda x: layer(x.sin()).exp(), (3, 6))(compile_)
 
-    agrees(scenario)
+    steps_agree(scenario)
 
 
 @both_routes
@@ -281,7 +281,7 @@ def test_a_checkpoint_inside_the_call_saves_less_and_keeps_its_mask(route, reent
 
         return step
 
-    [record] = agrees(scenario, route)
+    [record] = steps_agree(scenario, route)
     assert record.saved_bytes < 4096 * 4
 
 
@@ -292,7 +292,7 @@ def test_a_checkpoint_around_the_call(reentrant):
         fast = compile_(model)
         return lambda: (checkpoint(fast, leaf(3, 6), use_reentrant=reentrant).sum().backward(), gradients(model))
 
-    agrees(scenario)
+    steps_agree(scenario)
 
 
 def test_a_checkpoint_around_two_calls_and_more():
@@ -305,7 +305,7 @@ def test_a_checkpoint_around_two_calls_and_more():
 
         return lambda: (checkpoint(region, leaf(3, 6), use_reentrant=False).sum().backward(), gradients(model))
 
-    agrees(scenario)
+    steps_agree(scenario)
 
 
 @pytest.mark.parametrize(
@@ -336,7 +336,7 @@ def test_every_call_under_saved_tensor_hooks():
 
         return step
 
-    agrees(scenario)
+    steps_agree(scenario)
 
 
 @both_routes
@@ -351,7 +351,7 @@ def test_an_unused_result_gives_no_gradient_and_no_nan(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -360,7 +360,7 @@ def test_an_unused_piece_of_a_split_counts_as_zeros(route):
         fast = compile_(lambda x: [piece.sin() for piece in x.exp().chunk(2)])
         return lambda: torch.autograd.grad(fast(x := leaf(6))[1].sum(), x)
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 def test_results_that_are_views_or_inputs_stay_so():
@@ -379,7 +379,7 @@ def test_results_that_are_views_or_inputs_stay_so():
 
         return step
 
-    agrees(scenario)
+    steps_agree(scenario)
 
 
 def writes_through_views(x, y):
@@ -404,7 +404,7 @@ def branches_on_values(x, y):
 
 @pytest.mark.parametrize("function", [writes_through_views, stops_gradients, branches_on_values])
 def test_autograd_follows_just_what_it_follows_in_eager(function):
-    agrees(differentiating(function, (4, 3), (4, 3)))
+    steps_agree(differentiating(function, (4, 3), (4, 3)))
 
 
 def writes_under_no_grad(x):
@@ -422,7 +422,7 @@ def writes_through_detach(x):
 
 @pytest.mark.parametrize("function", [writes_under_no_grad, writes_through_detach])
 def test_a_write_that_autograd_does_not_see_leaves_the_history_alone(function):
-    agrees(differentiating(function, (5,)))
+    steps_agree(differentiating(function, (5,)))
 
 
 @both_routes
@@ -437,7 +437,7 @@ def test_an_input_may_gain_a_history(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -452,7 +452,7 @@ def test_a_buffer_is_read_as_it_was_before_the_call_wrote_it(route):
 
         return differentiating(function, (4,))(compile_)
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 def test_a_failed_check_makes_another_version_with_the_same_random_numbers():
@@ -465,7 +465,7 @@ def test_a_failed_check_makes_another_version_with_the_same_random_numbers():
 
         return step
 
-    assert len(agrees(scenario)) == 2
+    assert len(steps_agree(scenario)) == 2
 
 
 def test_a_bad_index_raises_eagers_error():
@@ -496,7 +496,7 @@ def test_a_gradient_penalty(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -527,7 +527,7 @@ def test_second_derivatives_through_views_autocast_and_two_calls(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 def test_batched_jacobians():
@@ -577,7 +577,7 @@ def test_unused_results_beside_a_written_input_at_changing_sizes(route):
 
         return lambda: [gradients_through(used) for used in (0, 2, 3)]
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -606,5 +606,5 @@ def test_changing_sizes(route):
         inner = training(perceptron, lambda: torch.randn(next(sizes), 6))(compile_)
         return lambda: (inner(), inner())
 
-    records = agrees(scenario, route, activation_memory_budget=0)
+    records = steps_agree(scenario, route, activation_memory_budget=0)
     assert records[-1].dynamic and records[-1].calls > 1

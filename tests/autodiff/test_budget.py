@@ -11,7 +11,7 @@ from torch._functorch import config as functorch_config
 from torch.nn import functional as F
 
 import lampwork
-from autodiff.harness import ROUTES, agrees, compiler, differentiating, leaf, training
+from autodiff.harness import ROUTES, compiler, differentiating, leaf, steps_agree, training
 from lampwork.autodiff import flow, randomness
 from lampwork.codegen.cpu.target import host_target, target_named
 from lampwork.program import tensors
@@ -36,7 +36,7 @@ def tower(depth=DEPTH):
 
 def saved_by(budget, route, depth=3):
     scenario = training(lambda: tower(depth), lambda: torch.randn(ROWS, WIDTH))
-    [record] = agrees(scenario, route, activation_memory_budget=budget)
+    [record] = steps_agree(scenario, route, activation_memory_budget=budget)
     return record.saved_bytes
 
 
@@ -73,7 +73,7 @@ def test_the_fastest_cut_computes_again_what_fuses():
     def function(x, weight):
         return (x @ weight).sin().cos().exp()
 
-    [record] = agrees(differentiating(function, (64, 32), (32, 16)))
+    [record] = steps_agree(differentiating(function, (64, 32), (32, 16)))
     assert record.saved_bytes == 64 * 16 * 4  # eager keeps three of these
 
 
@@ -93,14 +93,14 @@ def test_other_draws_are_repeated_without_moving_the_generator(route):
     def function(x):
         return (x * torch.randn_like(x)).sin() * torch.rand(4000) * x[torch.randperm(4000)]
 
-    [record] = agrees(differentiating(function, (4000,)), route, activation_memory_budget=0)
+    [record] = steps_agree(differentiating(function, (4000,)), route, activation_memory_budget=0)
     assert record.saved_bytes == 3 * randomness.state_bytes(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("budget", [1, 0.5, 0])
 def test_a_maximum_still_finds_where_it_came_from(budget):
     function = differentiating(lambda x, w: (x @ w).tanh().amax(0) + (x @ w.sin()).max(), (40, 3), (3, 5))
-    agrees(function, activation_memory_budget=budget)
+    steps_agree(function, activation_memory_budget=budget)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -121,7 +121,7 @@ def test_what_eager_does_not_save_may_change_before_the_backward_pass(route, bud
 
         return step
 
-    [record] = agrees(scenario, route, activation_memory_budget=budget)
+    [record] = steps_agree(scenario, route, activation_memory_budget=budget)
     assert record.saved_bytes < 5000 * 8 * 4  # the table's rows are saved, and no copy of it
 
 
@@ -142,7 +142,7 @@ def test_a_training_pass_may_update_the_statistics_that_another_pass_read(route,
 
         return step
 
-    agrees(scenario, route, activation_memory_budget=budget)
+    steps_agree(scenario, route, activation_memory_budget=budget)
 
 
 class Meter:

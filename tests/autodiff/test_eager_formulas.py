@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lampwork
-from autodiff.harness import agrees, compiler
+from autodiff.harness import compiler, steps_agree
 
 PRODUCTS = {
     "whole": lambda x: x.prod(),
@@ -29,7 +29,7 @@ def test_a_product_that_is_not_finite_spoils_its_gradients(name, route):
 
         return lambda: [gradient(*factors) for factors in FACTORS]
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @pytest.mark.parametrize(

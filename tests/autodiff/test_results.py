@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import lampwork
-from autodiff.harness import ROUTES, agrees, compiler, gradients, settles
+from autodiff.harness import ROUTES, compiler, gradients, settles, steps_agree
 from lampwork.autodiff.backward import PieceBackward
 
 both_routes = pytest.mark.parametrize("route", ROUTES)
@@ -100,11 +100,11 @@ def observed(fast, rows=4):
 @both_routes
 @pytest.mark.parametrize("function", [feature_and_score, chain, around_a_result, views, written_in_place, across_modes])
 def test_a_result_sees_the_gradient_of_what_was_computed_from_it(route, function):
-    agrees(lambda compile_: (lambda fast: lambda: observed(fast))(compile_(function)), route)
+    steps_agree(lambda compile_: (lambda fast: lambda: observed(fast))(compile_(function)), route)
 
 
 def test_many_results_share_nodes_and_stay_connected():
-    agrees(lambda compile_: (lambda fast: lambda: observed(fast))(compile_(many)))
+    steps_agree(lambda compile_: (lambda fast: lambda: observed(fast))(compile_(many)))
 
 
 @both_routes
@@ -113,7 +113,7 @@ def test_under_a_budget_and_at_changing_sizes(route):
         fast, rows = compile_(chain), itertools.count(4)
         return lambda: observed(fast, next(rows))
 
-    records = agrees(scenario, route, activation_memory_budget=0)
+    records = steps_agree(scenario, route, activation_memory_budget=0)
     assert route == "native" or records[-1].dynamic
 
 
@@ -132,7 +132,7 @@ def test_a_class_activation_map_from_a_feature_that_a_forward_hook_stores(route)
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 @both_routes
@@ -148,7 +148,7 @@ def test_second_derivatives_with_respect_to_a_result(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 def test_a_head_that_the_loss_does_not_use_is_left_alone():
@@ -165,7 +165,7 @@ def test_a_head_that_the_loss_does_not_use_is_left_alone():
 
         return step
 
-    agrees(scenario)
+    steps_agree(scenario)
 
 
 def test_results_with_nothing_in_common_have_backward_passes_of_their_own():
@@ -181,7 +181,7 @@ def test_results_with_nothing_in_common_have_backward_passes_of_their_own():
 
         return step
 
-    agrees(scenario)
+    steps_agree(scenario)
 
 
 @both_routes
@@ -195,7 +195,7 @@ def test_a_result_that_eager_does_not_save_may_be_overwritten(route):
 
         return step
 
-    agrees(scenario, route)
+    steps_agree(scenario, route)
 
 
 def test_later_nodes_hold_neither_a_dropped_result_nor_a_cycle():
@@ -231,7 +231,7 @@ def test_a_result_that_is_read_inside_vmap():
     def function(x, w):
         return (hidden := x.sin()), torch.vmap(lambda row: (hidden * row).cos())(w)
 
-    agrees(lambda compile_: (lambda fast: lambda: observed(fast))(compile_(function)), "dynamo")
+    steps_agree(lambda compile_: (lambda fast: lambda: observed(fast))(compile_(function)), "dynamo")
 
 
 def test_an_unused_result_beside_a_size_that_depends_on_data_gives_no_gradient():

@@ -298,7 +298,7 @@ def test_a_branch_is_one_program_for_each_outcome(agrees):
         return x + noise if x.sum() else x - noise
 
     fast = agrees(function, (torch.ones(3),), (torch.zeros(3),), (torch.full((3,), 2.0),), (torch.zeros(3),))
-    assert len(log) == 4 * 3
+    assert len(log) == 4 * 4
     assert [version.calls for version in lampwork.versions(fast)] == [3, 3]
     assert f"was True at {__file__}" in lampwork.versions(fast)[1].reason
 
@@ -312,7 +312,9 @@ def test_checks_hold_under_another_back_end(agrees):
         assert all(node.target is not check for node in graph.graph.nodes)
         return graph.forward
 
-    agrees(function, (torch.ones(3),), (torch.full((3,), -9.0),), (torch.ones(3),), backend=without_checks)
+    agrees(
+        function, (torch.ones(3),), (torch.full((3,), -9.0),), (torch.ones(3),), backend=without_checks, kernels=False
+    )
 
 
 HIDDEN_READS = {

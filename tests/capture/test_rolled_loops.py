@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lampwork
-from compiler.agreeing import assert_close
+from agreeing import assert_close
 
 torch.manual_seed(0)
 CELL, GRU, LSTM = nn.Linear(8, 8), nn.GRUCell(8, 8), nn.LSTMCell(8, 8)

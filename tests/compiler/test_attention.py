@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.agreeing import agrees, normal
+from agreeing import agrees, normal, only_version
 
 attend = F.scaled_dot_product_attention
 
@@ -11,7 +11,7 @@ attend = F.scaled_dot_product_attention
 @pytest.mark.parametrize(("queries", "keys"), [(1, 9), (37, 37), (20, 601), (300, 300), (40, 7)])
 def test_attention_is_one_kernel(queries, keys, causal):
     make = normal((2, 3, queries, 20), (2, 3, keys, 20), (2, 3, keys, 20))
-    assert agrees(lambda q, k, v: attend(q, k, v, is_causal=causal), make).kernels == 1
+    assert only_version(agrees(lambda q, k, v: attend(q, k, v, is_causal=causal), make)).kernels == 1
 
 
 def test_attention_on_each_target(any_target):
@@ -52,7 +52,7 @@ def test_attention_in_other_types(dtype):
 
 def test_one_version_serves_every_length():
     makers = [normal((2, 3, queries, 8), *[(2, 3, keys, 8)] * 2) for queries, keys in [(20, 30), (5, 700), (33, 2)]]
-    assert agrees(attend, *makers, dynamic=True).dynamic
+    assert only_version(agrees(attend, *makers, dynamic=True)).dynamic
 
 
 def hiding_late_keys(hidden, spoil=lambda q, k, v: None):
@@ -99,7 +99,7 @@ def test_attention_that_is_written_out_is_fused(name):
         mask[4], k[0, 0, 7, 1] = 5, torch.nan
         return q, k, v, mask
 
-    assert agrees(WRITTEN_OUT[name], make).kernels == 1 + (name != "plain")  # the mask comes first
+    assert only_version(agrees(WRITTEN_OUT[name], make)).kernels == 1 + (name != "plain")  # the mask comes first
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_position_bias_and_a_window_mask_fuse(any_target, hidden, monkeypatch)
         return *normal(*[(8, 3, 49, 16)] * 3, (169, 3))(), torch.randint(169, (49, 49)), mask
 
     # A check of the positions, a turned copy of each bias, and the attention.
-    assert agrees(shifted_windows, make).kernels == 4
+    assert only_version(agrees(shifted_windows, make)).kernels == 4
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

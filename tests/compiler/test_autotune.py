@@ -1,7 +1,7 @@
 import pytest
 import torch.nn.functional as F
 
-from compiler.agreeing import agrees, normal
+from agreeing import agrees, normal
 from lampwork.backends.cpu import autotune
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.agreeing import agrees, normal
+from agreeing import agrees, normal, only_version
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +30,12 @@ def operands(samples, height, width, window=3):
 )
 def test_the_two_are_one_kernel(any_target, size, window, stride, padding, monkeypatch):
     monkeypatch.setenv("LAMPWORK_NUM_THREADS", "3")
-    assert agrees(inverted_residual(stride, padding), operands(*size, window)).kernels == 1
+    assert only_version(agrees(inverted_residual(stride, padding), operands(*size, window))).kernels == 1
 
 
 @pytest.mark.parametrize("pad", [(0, 1, 0, 1), (-2, 1, -3, 2)])
 def test_padding_that_is_written_apart(pad):
-    assert agrees(inverted_residual(2, 0, lambda y: F.pad(y, pad)), operands(1, 60, 38)).kernels == 1
+    assert only_version(agrees(inverted_residual(2, 0, lambda y: F.pad(y, pad)), operands(1, 60, 38))).kernels == 1
 
 
 def test_a_nan_reaches_only_its_windows():
@@ -44,14 +44,14 @@ def test_a_nan_reaches_only_its_windows():
         x[0, 1, 23, 44], x[0, 0, 24, 0], x[0, 2, 69, 7] = torch.nan, torch.nan, torch.nan
         return x, *others
 
-    assert agrees(inverted_residual(1, 1), make).kernels == 1
+    assert only_version(agrees(inverted_residual(1, 1), make)).kernels == 1
 
 
 @pytest.mark.parametrize(
     "before", [lambda y: y + torch.arange(45), lambda y: y.flip(2), lambda y: F.pad(y, (1, 1), value=2.0)]
 )
 def test_what_depends_on_the_place_stays_apart(before):
-    assert agrees(inverted_residual(1, 1, before), operands(1, 30, 45)).kernels > 1
+    assert only_version(agrees(inverted_residual(1, 1, before), operands(1, 30, 45))).kernels > 1
 
 
 def test_an_image_that_is_used_again_is_stored():
@@ -59,4 +59,4 @@ def test_an_image_that_is_used_again_is_stored():
         y = F.conv2d(x, expand, shift)
         return F.conv2d(y, taps, padding=1, groups=20) + y
 
-    assert agrees(block, operands(1, 30, 45)).kernels == 2
+    assert only_version(agrees(block, operands(1, 30, 45))).kernels == 2

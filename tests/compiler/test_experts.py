@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compiler.agreeing import agrees
+from agreeing import agrees
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

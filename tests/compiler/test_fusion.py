@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.agreeing import agrees, normal
+from agreeing import agrees, normal, only_version
 
 
 def shared_branches(x):
@@ -52,7 +52,7 @@ ONE_KERNEL = {
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_is_one_kernel(name):
     function, shapes = ONE_KERNEL[name]
-    assert agrees(function, normal(*shapes)).kernels == 1
+    assert only_version(agrees(function, normal(*shapes))).kernels == 1
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_is_one_kernel(name):
     ids=["transposed", "shifted", "row and column", "around a product"],
 )
 def test_what_crosses_rows_waits_for_its_producer(function):
-    assert agrees(function, normal((150, 150))).kernels > 1
+    assert only_version(agrees(function, normal((150, 150)))).kernels > 1
 
 
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
@@ -75,7 +75,7 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
             x = x.sin() + x * 0.25
         return x
 
-    assert 1 < agrees(chain, normal((37,))).kernels <= 5
+    assert 1 < only_version(agrees(chain, normal((37,)))).kernels <= 5
 
 
 def test_a_long_sum_is_the_same_on_any_number_of_threads(monkeypatch):
@@ -97,4 +97,4 @@ def test_a_gate_is_applied_by_the_convolution_that_follows(any_target, shape):
         gate = F.conv2d(F.conv2d(x.mean((2, 3), keepdim=True), squeeze).relu(), excite).sigmoid()
         return F.conv2d(x * gate, project)
 
-    assert agrees(excited, normal(shape, (6, 40, 1, 1), (40, 6, 1, 1), (24, 40, 1, 1))).kernels == 4
+    assert only_version(agrees(excited, normal(shape, (6, 40, 1, 1), (40, 6, 1, 1), (24, 40, 1, 1)))).kernels == 4

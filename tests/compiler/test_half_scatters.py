@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lampwork
-from compiler.agreeing import agrees
+from agreeing import agrees
 
 aten = torch.ops.aten
 COUNT = 1200

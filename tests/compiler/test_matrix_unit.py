@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import lampwork
-from compiler.agreeing import agrees, assert_close, normal
+from agreeing import agrees, assert_close, normal
 from compiler.test_products import CONVOLUTIONS, LAYOUTS
 from lampwork.codegen.cpu import llvm, matrix_unit
 from lampwork.codegen.cpu.builder import Builder

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map
 
 import lampwork
-from compiler.agreeing import agrees, assert_close, normal
+from agreeing import agrees, assert_close, normal
 from lampwork import passes
 from lampwork.ir import graph as ir
 from lampwork.ir.index import estimate

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.agreeing import agrees, normal
+from agreeing import agrees, normal, only_version
 from lampwork.backends.cpu import backend
 from lampwork.codegen.cpu import last_columns
 from lampwork.codegen.cpu.builder import Builder
@@ -102,7 +102,7 @@ def test_any_number_of_threads_covers_every_result(monkeypatch, threads):
 def test_one_version_serves_every_size():
     sizes = [(40, 50, 60), (2, 3, 4), (97, 2000, 33), (16, 17, 300)]
     makers = [normal((m, k), (n, k), (n,)) for m, k, n in sizes]
-    assert agrees(lambda x, w, b: F.linear(x, w, b).softmax(-1).sum(0), *makers, dynamic=True).dynamic
+    assert only_version(agrees(lambda x, w, b: F.linear(x, w, b).softmax(-1).sum(0), *makers, dynamic=True)).dynamic
 
 
 CONVOLUTIONS = {

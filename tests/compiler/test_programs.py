@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lampwork
-from compiler.agreeing import agrees, assert_close, normal
+from agreeing import agrees, assert_close, normal, only_version
 from lampwork.backends.cpu import backend
 from lampwork.codegen.cpu import launcher, llvm
 from lampwork.codegen.cpu.functions import emit_kernel, emit_support
@@ -45,7 +45,7 @@ def feed_forward(layers):
 
 def test_more_layers_need_no_more_code_or_memory(blocks):
     for layers in (3, 12):
-        assert agrees(feed_forward(layers), normal((48, 64))).kernels == 3 * layers
+        assert only_version(agrees(feed_forward(layers), normal((48, 64)))).kernels == 3 * layers
     few, many = (program.plan for _, program in blocks)
     assert set(few.kernels) == set(many.kernels)
     assert few.sizing(()).shared_bytes == many.sizing(()).shared_bytes

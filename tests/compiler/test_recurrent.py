@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import lampwork
-from compiler.agreeing import assert_close
+from agreeing import assert_close
 
 LAYERS = {
     "lstm": functools.partial(nn.LSTM, 6, 10, num_layers=2, bidirectional=True),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import lampwork
-from compiler.agreeing import agrees, assert_close, normal
+from agreeing import agrees, assert_close, normal, only_version
 from lampwork.codegen.cpu.target import host_target
 from lampwork.codegen.cpu.tasks import COUNT_GROUPS, PACKING
 from lampwork.runtime.code_store import load_support
@@ -22,12 +22,15 @@ def projections(x, *weights):
 @pytest.mark.parametrize(("tokens", "depth"), [(49, 70), (200, 1500)])
 def test_projections_of_one_input_are_one_product(any_target, tokens, depth, threads, monkeypatch):
     monkeypatch.setenv("LAMPWORK_NUM_THREADS", threads)
-    assert agrees(projections, normal((tokens, depth), (400, depth), (305, depth), (301, depth))).kernels == 1
+    assert (
+        only_version(agrees(projections, normal((tokens, depth), (400, depth), (305, depth), (301, depth)))).kernels
+        == 1
+    )
 
 
 def test_shared_projections_at_symbolic_sizes():
     makers = [normal((tokens, 64), (400, 64), (300, 64)) for tokens in (70, 2, 131)]
-    assert agrees(projections, *makers, dynamic=True).kernels == 1
+    assert only_version(agrees(projections, *makers, dynamic=True)).kernels == 1
 
 
 def test_each_weight_is_read_where_it_lies():
@@ -43,14 +46,14 @@ def test_a_product_that_needs_another_stays_apart():
         y = first @ x + start
         return y, second @ x + y
 
-    assert agrees(chained, normal((30, 70), (90, 30), (90, 30), (90, 70))).kernels == 2
+    assert only_version(agrees(chained, normal((30, 70), (90, 30), (90, 30), (90, 70)))).kernels == 2
 
 
 def test_other_parts_of_one_input_stay_apart():
     def halves(x, first, second):
         return first @ x[:, 1:71], second @ x[:, 2:72]
 
-    assert agrees(halves, normal((30, 80), (90, 30), (90, 30))).kernels == 2
+    assert only_version(agrees(halves, normal((30, 80), (90, 30), (90, 30)))).kernels == 2
 
 
 def network(x, stem, square, wide, tap, narrow, heads):

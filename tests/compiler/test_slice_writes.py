@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lampwork
-from compiler.agreeing import agrees, assert_close, normal
+from agreeing import agrees, assert_close, normal, only_version
 from lampwork.ir.index import estimate
 
 
@@ -76,7 +76,7 @@ def into_the_input(x):
 )
 def test_a_run_of_writes_costs_its_slices(function):
     make = normal((32, 32, 6))
-    version = agrees(function, make, make)
+    version = only_version(agrees(function, make, make))
     assert elements_stored(version) <= 6 * 32 * 32 * 6
     assert len(set(plan_of(version).kernels)) <= 12
 
@@ -89,7 +89,7 @@ def test_steps_that_differ_in_an_offset_share_a_kernel():
         return h
 
     make = normal((40, 4, 32), (32, 32))
-    assert len(set(plan_of(agrees(recurrence, make, make)).kernels)) <= 4
+    assert len(set(plan_of(only_version(agrees(recurrence, make, make))).kernels)) <= 4
 
 
 def test_a_write_at_a_symbolic_position():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lampwork
-from compiler.agreeing import agrees
+from agreeing import agrees
 
 on_gnu_cpp = pytest.mark.skipif(sys.platform != "linux", reason="another C++ library leaves ties in another order")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.agreeing import agrees, normal
+from agreeing import agrees, normal
 from lampwork.codegen.cpu import attention
 
 

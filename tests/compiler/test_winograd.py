@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lampwork
-from compiler.agreeing import agrees, assert_close, normal
+from agreeing import agrees, assert_close, normal, only_version
 
 
 @pytest.fixture(autouse=True)
@@ -24,12 +24,12 @@ def layer(padding=1):
     [((2, 16, 7, 7), 17, 1), ((3, 24, 9, 37), 16, 0), ((2, 208, 5, 6), 40, (2, 1)), ((1, 104, 40, 150), 19, 1)],
 )
 def test_shapes(image, filters, padding):
-    assert agrees(layer(padding), normal(image, (filters, image[1], 3, 3), (filters,))).kernels == 1
+    assert only_version(agrees(layer(padding), normal(image, (filters, image[1], 3, 3), (filters,)))).kernels == 1
 
 
 @pytest.mark.parametrize("any_target", ["x86-64-v3"], indirect=True)
 def test_one_small_image_where_vectors_are_narrow_enough(any_target):
-    assert agrees(layer(), normal((1, 16, 7, 7), (17, 16, 3, 3), (17,))).kernels == 1
+    assert only_version(agrees(layer(), normal((1, 16, 7, 7), (17, 16, 3, 3), (17,)))).kernels == 1
 
 
 def test_each_target(any_target):
@@ -150,4 +150,4 @@ def test_filters_that_are_computed():
     def normalised(x, direction, length):
         return F.conv2d(x, direction * (length / direction.norm(2, (1, 2, 3), keepdim=True)), padding=1)
 
-    assert agrees(normalised, normal((2, 16, 12, 13), (20, 16, 3, 3), (20, 1, 1, 1))).kernels == 2
+    assert only_version(agrees(normalised, normal((2, 16, 12, 13), (20, 16, 3, 3), (20, 1, 1, 1)))).kernels == 2

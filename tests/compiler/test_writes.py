@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import lampwork
-from compiler.agreeing import agrees, normal
+from agreeing import agrees, normal, only_version
 
 
 def test_an_update_is_one_pass_and_happens_once_to_each_element():
@@ -10,7 +10,7 @@ def test_an_update_is_one_pass_and_happens_once_to_each_element():
         momentum.mul_(0.9).add_(gradient)
         weight.sub_(momentum, alpha=0.1)
 
-    assert agrees(step, normal(*[(100_003,)] * 3)).kernels == 1
+    assert only_version(agrees(step, normal(*[(100_003,)] * 3))).kernels == 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lampwork
-from compiler.agreeing import assert_close
+from agreeing import assert_close
 from lampwork.engines import onnx_runtime
 from lampwork.runtime.arena import idle_arenas
 from partition.routes import both_routes, compile_by, error_of, outline, program_of, run_by_pytorch, served

@@ -62,8 +62,8 @@ def program(seed):
     )
 
 
-def agrees(seed):
-    """Whether one program served another length than it was made for."""
+def has_one_program(seed):
+    """Whether one program served another length than it was made for. Each call is compared with eager."""
     exec(text := program(seed), scope := {"torch": torch, "__name__": __name__})
     compiled = lampwork.compile(scope["function"], dynamic=True, fullgraph=True)
     for length in (14, 14, 17):
@@ -75,11 +75,11 @@ def agrees(seed):
 
 
 def test_random_loops_agree_with_eager():
-    assert sum(map(agrees, range(8))) >= 2
+    assert sum(map(has_one_program, range(8))) >= 2
 
 
 if __name__ == "__main__":
     import lampwork.building.programs
 
     lampwork.building.programs.raise_internal_errors = True
-    print(sum(map(agrees, range(int(sys.argv[1])))), "were served by one program")
+    print(sum(map(has_one_program, range(int(sys.argv[1])))), "were served by one program")

@@ -1,16 +1,16 @@
 """What the GPU tests share."""
 
-import copy
 import importlib.util
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+import agreeing
 import lampwork
-from compiler.agreeing import assert_close
 from lampwork.backends.triton.running import kernel_for
 
 ROOT = Path(__file__).parents[2]
@@ -19,19 +19,7 @@ PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
 TRITON = {"target": "triton", "verify": False}
 
 
-def agrees(function, *makers, torch_ops=(), **options):
-    """Calls on what each maker returns, after one call that may be eager's own. Returns the compiled function."""
-    compiled = lampwork.compile(function, **TRITON | options)
-    compiled(*makers[0]())
-    earlier = calls(compiled)
-    for make in makers:
-        arguments = make()
-        theirs = copy.deepcopy(arguments)
-        assert_close((compiled(*arguments), arguments), (function(*theirs), theirs))
-    [version] = lampwork.versions(compiled)
-    assert version.calls == earlier + len(makers) and version.kernels > 0
-    assert {name.split(".")[1] for name in version.torch_ops} == set(torch_ops)
-    return compiled
+agrees = partial(agreeing.agrees, **TRITON)
 
 
 def calls(compiled):

@@ -44,8 +44,8 @@ def counted(x):
     return before, counter.exp()
 
 
-def agrees(function, *, gradients=False):
-    """Returns the versions that ran, over calls with new values."""
+def versions_that_ran(function, *, gradients=False):
+    """Over calls with new values, each compared with eager."""
     compiled = lampwork.compile(function)
     wrap = with_gradients if gradients else lambda function: function
     for x in torch.randn(4, 6, 6):
@@ -69,11 +69,11 @@ def agrees(function, *, gradients=False):
     ids=["solve", "cholesky", "fft", "complex", "negated view", "custom", "custom strides", "custom write"],
 )
 def test_kernels_run_around_an_operator_of_pytorch(function):
-    assert any(version.kernels for version in agrees(function))
+    assert any(version.kernels for version in versions_that_ran(function))
 
 
 def test_a_custom_operator_keeps_its_own_derivative():
-    assert any(version.kernels for version in agrees(lambda x: shifted(x.tanh(), 2.0).exp(), gradients=True))
+    assert any(version.kernels for version in versions_that_ran(lambda x: shifted(x.tanh(), 2.0).exp(), gradients=True))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_custom_operator_keeps_its_own_derivative():
 )
 @pytest.mark.filterwarnings("ignore")
 def test_right_or_falls_back(function):
-    agrees(function)
+    versions_that_ran(function)
 
 
 def layer(x):

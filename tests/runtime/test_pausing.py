@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lampwork
-from compiler.agreeing import assert_close
+from agreeing import assert_close
 from lampwork.runtime import launching, pausing, threads
 from load.harness import native_calls
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import lampwork
+from agreeing import agrees, normal, only_version
 from artifact.saving import assert_agrees, saved
-from compiler.agreeing import agrees, normal
 from lampwork.backends.cpu import backend, library_choice
 from lampwork.backends.cpu.saving import objects_in
 from lampwork.codegen.cpu import llvm
@@ -73,7 +73,7 @@ def test_large_products_go_to_the_library(with_blas):
         y = torch.nn.functional.linear(x, weight).relu()
         return y @ weight[:, 8:], (tall[::2, ::2].t() @ y).t().contiguous(), y @ y.t()[:, :3], weight @ weight
 
-    version = agrees(function, normal((200, 256), (256, 256), (400, 200)))
+    version = only_version(agrees(function, normal((200, 256), (256, 256), (400, 200))))
     [block] = version.built[0].program.blocks
     [part] = version.built[0].program.partition().blocks
     assert sum(view.launch.kernel.routine is not None for view in block.inspect(part.graph).kernels) == 4

@@ -58,7 +58,8 @@ def _is_valid(
         return False
     if targets.dim() == 2 and len(targets) == batch and max(lengths) <= targets.size(1):
         used = targets[torch.arange(targets.size(1), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]]
-    elif targets.dim() == 1 and sum(lengths) == len(targets):
+    elif targets.dim() == 1 and sum(lengths) == len(targets) and targets.is_contiguous():
+        # ATen finds each sample's start in strided targets as if they were contiguous.
         used = targets
     else:
         return False

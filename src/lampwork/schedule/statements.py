@@ -378,7 +378,11 @@ class _Writer:
                 return self._piece(node.args, dim, point)
             case ir.Gather(subscripts):
                 source, *positions = node.args
-                moved = _moved(subscripts, node.shape, point)
+                # Positions are clamped, so a dimension of size 1 has only one, and no axis may have extent 1.
+                sizes = [size for subscript, size in zip(subscripts, source.shape) if subscript is None]
+                positions = [position for position, size in zip(positions, sizes, strict=True) if size != 1]
+                known = [0 if size == 1 and s is None else s for s, size in zip(subscripts, source.shape)]
+                moved = _moved(known, node.shape, point)
                 return self._indirect(moved, source.shape, positions, point, lambda point: self._read(source, point))
         raise AssertionError(f"{node} must be a root")
 
