@@ -23,3 +23,23 @@ def test_a_planted_fault_is_found_and_printed_as_a_short_script(monkeypatch):
     assert short == History({"layers": ["Counting"]}, [("precompile", {})])
     with pytest.raises(AssertionError, match=r"layers\.0\.count"):
         exec(str(short), {})
+
+
+def _whole_steps(optimizer="SGD", kind="plain", grows=False):
+    return "whole_steps", {"optimizer": optimizer, "kind": kind, "grows": grows}
+
+
+def _call(shape, then="backward"):
+    return "call", {"times": 3, "shape": shape, "requires_grad": False, "then": then}
+
+
+ONCE_FAILED = {
+    "a gather from one element after a product": History({"layers": ["Sorted"]}, [_call((1, 1))]),
+    "a loop among reordered blocks": History({"layers": ["Scanning", "Rows"]}, [_whole_steps(grows=True)]),
+}
+
+
+@pytest.mark.parametrize("name", ONCE_FAILED)
+def test_a_history_that_once_failed(name):
+    if (error := ONCE_FAILED[name].error()) is not None:
+        raise error

@@ -105,6 +105,12 @@ def _is_measured(node: fx.Node) -> bool:
 
 
 def _device(node: fx.Node) -> str:
-    while not isinstance(spec := spec_of(node), TensorSpec) and node.all_input_nodes:
+    """That of its first result that is a tensor, or else of its first operand."""
+    while True:
+        spec = spec_of(node)
+        for result in spec if isinstance(spec, tuple) else (spec,):
+            if isinstance(result, TensorSpec):
+                return str(result.device)
+        if not node.all_input_nodes:
+            return ""
         node = node.all_input_nodes[0]
-    return str(spec.device) if isinstance(spec, TensorSpec) else ""
