@@ -66,6 +66,7 @@ def _core(core: Core) -> list[str]:
             if isinstance(block, Streaming)
             else f"depth={block.depth}, panels={block.panels}, rows={block.rows}, band={block.band}, "
             f"flip={block.flipped is not None}, prefetch_right={block.streams_right}, "
+            f"{'pack_singly=True, ' * block.packs_singly}"
             f"prefetch_results={block.prefetches_results}",
         ]
     elif isinstance(core, IntegerProduct):

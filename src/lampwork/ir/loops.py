@@ -252,6 +252,7 @@ class Blocking:
     flipped: Buffer | None  # a band of sums transposed, for statements whose buffers lie along the rows
     streams_right: bool  # the right operand comes from main memory, so its next block is worth prefetching
     prefetches_results: bool  # their memory may be far off, or in another core's cache
+    packs_singly: bool = False  # each panel just before its use, so `packed` has room for one
 
 
 @dataclass(frozen=True, slots=True)

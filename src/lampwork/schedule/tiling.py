@@ -108,6 +108,11 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
         # Long runs of each row, and room for the block being prefetched. With many rows, fetching matters less.
         few_rows = estimate(core.left.rows.extent) <= _FEW_ROWS
         budget, deepest = machine.l2_bytes // 2, machine.l1_bytes // (4 if few_rows else 2) // CACHE_LINE
+    # A narrow panel alone would take a single line from each page.
+    is_wide = panel_row_bytes >= 4 * CACHE_LINE and not machine.tile.in_pairs
+    singly = streams and is_wide and not copies and estimate(core.left.rows.extent) <= _FEW_ROWS
+    if singly:
+        budget, deepest = machine.l2_bytes // 4, min(deepest, machine.l1_bytes // 2 // panel_row_bytes)
     multiple = 1 if taps != 1 else PAIRED_STEPS if machine.tile.in_pairs else 16
     depth = _even_block(steps, max(1, deepest // estimate(taps)), multiple=multiple)
     panels = max(1, min(all_panels, MOST_PANELS, budget // (depth * estimate(taps) * panel_row_bytes)))
@@ -117,15 +122,16 @@ def _block_product(core: Product, epilogue: Sequence[Statement], machine: Machin
     straight, flipping = finishing_costs(core, memory_accesses(epilogue))
     flipped = _scratch((panels * width, tall), dtype) if flipping < straight else None
     rows = band = tall if flipped or left.copy_along == left.rows else machine.tile_rows
-    if _at_most(steps, depth + 1) > depth:
+    if singly or _at_most(steps, depth + 1) > depth:
         # Partial sums wait in scratch from one block of the depth to the next.
         most = _at_most(left.rows.extent, _MOST_PARTIAL_SUMS_BYTES // (panels * panel_row_bytes))
         rows *= -(-most // rows)
     # The spare row keeps panels from starting in the same set of the cache.
     spare = 1 + _padding_steps(machine)
-    packed, sums = _scratch((panels, depth * taps + spare, width), dtype), _scratch((rows, panels * width), dtype)
+    packed = _scratch((1 if singly else panels, depth * taps + spare, width), dtype)
+    sums = _scratch((rows, panels * width), dtype)
     is_large = typical(product([axis.extent for axis in core.axes])) * dtype.size > machine.l1_bytes
-    blocking = Blocking(depth, panels, rows, band, packed, sums, flipped, streams, is_large)
+    blocking = Blocking(depth, panels, rows, band, packed, sums, flipped, streams, is_large, singly)
     return replace(core, left=left, blocking=blocking)
 
 

@@ -12,7 +12,7 @@ from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.tile import TILE_PARAMETERS, Tile
 from lampwork.codegen.cpu.transpose import transpose
-from lampwork.codegen.cpu.values import VOID, Register
+from lampwork.codegen.cpu.values import I64, VOID, Register
 from lampwork.codegen.cpu.walks import stretch
 from lampwork.ir.dtypes import DType
 from lampwork.ir.index import Axis, Index, stride_along
@@ -30,6 +30,15 @@ class Ahead:
     wanted: Register
     start: Register
     step: Register
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """A few rows of other memory, which a tile prefetches a little of with each step. See `TILE_PARAMETERS`."""
+
+    start: Register
+    step: Register
+    row_stride: Register
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +114,15 @@ class Rows:
         return replace(self, start=start, count=b.lesser(self.count - first, b.target.tile_rows))
 
     def multiply(
-        self, panel: Panel, sums: Register, sums_stride: Register, resume: Register, ahead: Ahead | None = None
+        self, panel: Panel, sums: Register, sums_stride: Register, resume: Register, ahead: Ahead | Patch | None = None
     ) -> None:
         b, size, dtype = self.point.b, self.point.frame.size, self.factor.value.dtype
         row_stride, depth_stride = (size(n * self._stored_as.size) for n in (self.row_stride, self.depth_stride))
         results = sums_stride * dtype.size, self.count, resume
         prefetching = (ahead.start, ahead.step) if ahead else (b.constant(0), b.constant(0))
+        if isinstance(ahead, Patch):
+            depth_stride = ahead.row_stride
+            prefetching = b.pure(I64, f"ptrtoint {ahead.start} to i64", ahead.start), ahead.step
         lanes, dotted = b.target.lanes(dtype), panel.dotted
         vectors = b.ceil_div(panel.remaining - dotted, lanes)
         if widths := panel.widths:
@@ -125,7 +137,7 @@ class Rows:
         )
         last_columns.multiply(dtype, first, dotted, self.start, row_stride, self.depth, its_sums, *results)
 
-    def _tile(self, vectors: int, ahead: Ahead | None) -> Register:
+    def _tile(self, vectors: int, ahead: Ahead | Patch | None) -> Register:
         """Each variant takes time to compile, so only the tile that does most of the work has them all."""
         b, rows = self.point.b, self.factor.rows.extent
         most, wide = b.target.tile_rows, b.target.tile_vectors
@@ -137,9 +149,10 @@ class Rows:
         if b.target.tile.in_pairs:
             return named(most, "pairs")
         reading = "strided" if self.depth_stride != 1 else "dense" if ahead is None else "prefetching"
+        reading = "streaming" if isinstance(ahead, Patch) else reading
         *lower, tallest = _heights(rows, most) if isinstance(rows, int) or vectors == wide else [most]
         chosen = named(tallest, reading)
-        if ahead and reading == "prefetching" and vectors == wide:
+        if isinstance(ahead, Ahead) and reading == "prefetching" and vectors == wide:
             chosen = b.select(ahead.wanted, chosen, named(tallest, "dense"))
         for height in reversed(lower):
             chosen = b.select(self.count <= height, named(height, reading.replace("prefetching", "dense")), chosen)

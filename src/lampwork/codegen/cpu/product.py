@@ -7,6 +7,9 @@ for each block of columns, and range of rows, that is this thread's:
             for each tile of its rows, and each panel:
                 run the register tile
             if that was the last of the depth: run the kernel's statements on the band's sums
+
+With few rows, packing would be much of the work. Each panel is then packed alone, in the first-level cache, and meets
+all the rows there.
 """
 
 from __future__ import annotations
@@ -18,12 +21,13 @@ from lampwork.codegen.cpu import elements, memory
 from lampwork.codegen.cpu.epilogue import finish_flipped, finish_rows, written_and_read
 from lampwork.codegen.cpu.factors import Ahead, Panel, Rows, is_dense, rows_of
 from lampwork.codegen.cpu.frame import Frame
+from lampwork.codegen.cpu.next_block import NextBlock
 from lampwork.codegen.cpu.packing import Block
 from lampwork.codegen.cpu.tasks import PACKING, PACKING_FROM_MEMORY, Grid, Task, tasks
 from lampwork.codegen.cpu.tile import UNROLL
-from lampwork.codegen.cpu.values import I8, Cell, Register
+from lampwork.codegen.cpu.values import Cell, Register
 from lampwork.ir.index import ceil_div
-from lampwork.ir.loops import Blocking, Product, elements_in
+from lampwork.ir.loops import Blocking, Product
 from lampwork.schedule.machine import CACHE_LINE
 
 _PAGE = 4096
@@ -48,19 +52,44 @@ class _Product:
         if core.left.copy is None and not blocking.streams_right:
             # Where a symbolic size turns out to be one panel, that can have the room of them all.
             deepest = b.select(size(core.columns.extent) <= self._width, deepest * size(blocking.panels), deepest)
-        keeps_sums = steps > deepest  # from one block of the depth to the next
+        keeps_sums = steps > (0 if blocking.packs_singly else deepest)  # from one block or panel to the next
         with self._tasks(keeps_sums) as task, b.loop(b.ceil_div(b.greater(steps, 1), deepest)) as number:
             block = Block(core, blocking, task, (number * deepest, b.lesser((number + 1) * deepest, steps)))
-            block.pack()
-            self._panel(block, task.panels[1] - task.panels[0] - 1).prepare()
-            before = Cell(b.constant(0))  # the tiles of earlier siblings
-            with b.loop(self._frame.kernel.siblings, carry=[before]) as sibling:
-                frame = self._frame if sibling.known == 0 else self._frame.of_sibling(sibling)
-                first, end = (tile - before.value for tile in task.tiles)
-                point = replace(task.point, frame=frame, values=task.point.values | frame.sizes)
-                own = Task(point, task.panels, (first if sibling.known == 0 else b.greater(first, 0), end))
-                _Product(frame, core, blocking)._run_bands(own, block, first * self._tile_rows, keeps_sums)
-                before.value = before.value + self._tiles(frame)
+            if blocking.packs_singly:
+                self._run_panels(block)
+            else:
+                self._run_siblings(block, keeps_sums)
+
+    def _run_siblings(self, block: Block, keeps_sums: Register) -> None:
+        b, task = self._b, block.task
+        block.pack()
+        self._panel(block, task.panels[1] - task.panels[0] - 1).prepare()
+        before = Cell(b.constant(0))  # the tiles of earlier siblings
+        with b.loop(self._frame.kernel.siblings, carry=[before]) as sibling:
+            frame = self._frame if sibling.known == 0 else self._frame.of_sibling(sibling)
+            first, end = (tile - before.value for tile in task.tiles)
+            point = replace(task.point, frame=frame, values=task.point.values | frame.sizes)
+            own = Task(point, task.panels, (first if sibling.known == 0 else b.greater(first, 0), end))
+            _Product(frame, self._core, self._blocking)._run_bands(own, block, first * self._tile_rows, keeps_sums)
+            before.value = before.value + self._tiles(frame)
+
+    def _run_panels(self, block: Block) -> None:
+        b, core, task, (first_step, end_step) = self._b, self._core, block.task, block.steps
+        assert self._frame.kernel.siblings == 1
+        top, following = task.tiles[0] * self._tile_rows, NextBlock(block)
+        count = b.lesser(task.tiles[1] * self._tile_rows, self._size(core.left.rows.extent)) - top
+        rows = rows_of(task.point, core.left, top, count, first_step, block.depth)
+        with b.loop(task.panels[1], start=task.panels[0], carry=[following.calls_made]) as number:
+            single = replace(block, task=replace(task, panels=(number, number + 1)))
+            single.pack()
+            panel = self._panel(single, b.constant(0))
+            panel.prepare()
+            with b.loop(count, step=self._tile_rows, carry=[following.calls_made]) as row:
+                tile = rows.tile(row)
+                place = b.offset(self._sums(row), self._scalar, (number - task.panels[0]) * self._width)
+                tile.multiply(panel, place, self._sums_stride, first_step > 0, following.share_of(tile))
+        with b.when(end_step >= self._size(core.depth[0].extent)), b.loop(count, step=self._blocking.band) as row:
+            self._finish(task, (top + row, b.lesser(count - row, self._blocking.band)), self._sums(row))
 
     def _tiles(self, frame: Frame) -> Register:
         return self._b.ceil_div(frame.size(self._core.left.rows.extent), self._tile_rows)
@@ -79,20 +108,21 @@ class _Product:
         b, core, blocking, (first_step, end_step) = self._b, self._core, self._blocking, block.steps
         panels, is_last = task.panels[1] - task.panels[0], end_step >= self._size(core.depth[0].extent)
         top, bottom = task.tiles[0] * self._tile_rows, task.tiles[1] * self._tile_rows
-        bottom, fetched = b.lesser(bottom, self._size(core.left.rows.extent)), Cell(end_step)
-        with b.loop(bottom, start=top, step=blocking.band, carry=[fetched]) as first_row:
+        bottom = b.lesser(bottom, self._size(core.left.rows.extent))
+        following = NextBlock(block) if blocking.streams_right else None
+        counters = [following.calls_made] if following else []
+        with b.loop(bottom, start=top, step=blocking.band, carry=counters) as first_row:
             count = b.lesser(bottom - first_row, blocking.band)
             band = rows_of(task.point, core.left, first_row, count, first_step * block.taps, block.depth)
             kept = b.select(keeps_sums, first_row - first_kept, 0)
-            with b.loop(count if blocking.band > self._tile_rows else 1, step=self._tile_rows, carry=[fetched]) as row:
+            with b.loop(count if blocking.band > self._tile_rows else 1, step=self._tile_rows, carry=counters) as row:
                 tile, sums = band.tile(row), self._sums(row + kept)
-                with b.loop(panels, carry=[fetched]) as panel:
-                    if blocking.streams_right:
-                        self._prefetch_right(task, fetched, end_step)
+                with b.loop(panels, carry=counters) as panel:
                     if blocking.prefetches_results:
                         with b.when(is_last, hoists=True):
                             self._prefetch_results(task, first_row + row, panel)
-                    place, ahead = b.offset(sums, self._scalar, panel * self._width), self._ahead(tile, panel, panels)
+                    place = b.offset(sums, self._scalar, panel * self._width)
+                    ahead = following.share_of(tile) if following else self._ahead(tile, panel, panels)
                     tile.multiply(self._panel(block, panel), place, self._sums_stride, first_step > 0, ahead)
             with b.when(is_last):
                 self._finish(task, (first_row, count), self._sums(kept))
@@ -107,7 +137,7 @@ class _Product:
     def _ahead(self, left: Rows, number: Register, panels: Register) -> Ahead | None:
         b, factor = self._b, left.factor
         is_large = self._size(factor.rows.extent * factor.depth.extent * self._dtype.size) > b.target.l1_bytes
-        if is_large.known == 0 or factor.copy is not None or self._blocking.streams_right:
+        if is_large.known == 0 or factor.copy is not None:
             return None
         if b.target.tile.in_pairs:
             # The unit is quick, so every panel must fetch some of the next rows for the fetching to keep up.
@@ -145,22 +175,3 @@ class _Product:
             finish_rows(task.point, self._core, rows, task.panels, sums, self._sums_stride)
         else:
             finish_flipped(task.point, self._core, rows, task.panels, sums, self._sums_stride, flipped)
-
-    def _prefetch_right(self, task: Task, fetched: Cell, end_step: Register) -> None:
-        """Asks for a few more rows of the block that will be packed next."""
-        b, core, size = self._b, self._core, self._frame.size
-        [element] = elements_in(core.right)
-        (first, end), steps = task.panels, size(core.depth[0].extent)
-        calls = (end - first) * (task.tiles[1] - task.tiles[0])
-        start = fetched.value
-        fetched.value = b.lesser(
-            start + b.ceil_div(size(self._blocking.depth), calls), end_step + size(self._blocking.depth)
-        )
-        with b.loop(fetched.value, start=start) as step:
-            # After the last block of the depth comes the first of the next columns.
-            wraps = step >= steps
-            column = b.select(wraps, end, first) * self._width
-            point = task.point.at(core.depth[0], b.select(wraps, step - steps, step)).at(core.columns, column)
-            row = memory.address(point, element)
-            with b.loop((end - first) * (self._width * element.dtype.size) + 1, step=CACHE_LINE) as offset:
-                b.prefetch(b.offset(row, I8, offset))

@@ -20,6 +20,7 @@ TILE_PREFIX = "lampwork_tile_"
 
 # Strides are in bytes. Rows past `row_count` repeat the last one, so the sums have room for a whole tile.
 # While it works on step k of a row, a prefetching tile asks for the byte `ahead + k // UNROLL * ahead_step` of it.
+# A streaming one asks for the address `ahead + k // UNROLL * ahead_step + k % UNROLL * depth_stride` instead.
 TILE_PARAMETERS = {
     "rows": POINTER,
     "row_stride": I64,
@@ -41,7 +42,7 @@ class Tile:
     rows: int
     vectors: int
     panel_vectors: int
-    reading: str  # "strided", "dense" along the depth, dense and "prefetching", or in "pairs"
+    reading: str  # "strided", "dense" along the depth, dense and "prefetching" or "streaming", or in "pairs"
 
     @property
     def name(self) -> str:
@@ -58,6 +59,7 @@ def emit_tile(tile: Tile, target: Target) -> Builder:
     left, row_stride, panel, depth, sums, sums_stride, row_count, resume, depth_stride, ahead, ahead_step = b.parameters
     scalar, lanes = elements.register_type(tile.dtype), target.lanes(tile.dtype)
     vector, panel_width = scalar.times(lanes), tile.panel_vectors * lanes
+    streamed_stride = depth_stride
     if tile.reading != "strided":
         depth_stride = b.constant(tile.dtype.size)
 
@@ -85,13 +87,18 @@ def emit_tile(tile: Tile, target: Target) -> Builder:
     unrolled, wanted, panel_row = depth - depth % UNROLL, Cell(ahead), Cell(panel)
     along_row = Cell(0 - unrolled * depth_stride)
     rows = [b.opaque(b.offset(start, I8, unrolled * depth_stride)) for start in rows]
-    wanted.value = wanted.value + along_row.value
+    if tile.reading == "streaming":
+        wanted = Cell(b.pure(POINTER, f"inttoptr {ahead} to ptr", ahead))
+    else:
+        wanted.value = wanted.value + along_row.value
     counters = [along_row, Cell(0 - unrolled)] if tile.reading == "strided" else [along_row]  # a stride may be 0
     with b.repeat(unrolled > 0, carry=[*cells, *counters, wanted, panel_row]) as again:
         for number in range(UNROLL):
             if tile.reading == "prefetching":
                 for start in rows[number::UNROLL]:
                     b.prefetch(b.offset(start, I8, wanted.value))
+            if tile.reading == "streaming":
+                b.prefetch(b.offset(wanted.value, I8, streamed_stride * number))
             right = b.offset(panel_row.value, scalar, number * panel_width)
             if tile.reading == "strided":
                 step(along_row.value, right)
@@ -101,6 +108,8 @@ def emit_tile(tile: Tile, target: Target) -> Builder:
         counters[-1].value = b.opaque(counters[-1].value + UNROLL * (1 if tile.reading == "strided" else depth_stride))
         if tile.reading == "prefetching":
             wanted.value = b.opaque(wanted.value + ahead_step)
+        if tile.reading == "streaming":
+            wanted.value = b.opaque(b.offset(wanted.value, I8, ahead_step))
         panel_row.value = b.opaque(b.offset(panel_row.value, scalar, UNROLL * panel_width))
         again.value = counters[-1].value.differs(0)
     with b.loop(depth, start=unrolled, carry=[*cells, along_row]) as k:
