@@ -35,6 +35,10 @@ def _call(shape, then="backward"):
 
 ONCE_FAILED = {
     "a gather from one element after a product": History({"layers": ["Sorted"]}, [_call((1, 1))]),
+    "a weight that joins a fused optimizer late": History(
+        {"layers": ["Branching"]},
+        [("grad", {"mode": "enable_grad"}), *[_whole_steps(kind="fused", grows=True)] * 3],
+    ),
     "a loop among reordered blocks": History({"layers": ["Scanning", "Rows"]}, [_whole_steps(grows=True)]),
 }
 

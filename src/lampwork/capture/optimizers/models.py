@@ -123,7 +123,12 @@ _UNFUSED = {
 
 @model(*members(torch, " ".join(_UNFUSED)), table=MODELS)
 def _unfused(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Only for PyTorch's own callers, which have checked the arguments."""
-    if vm.frame is None or not vm.frame.globals.get("__name__", "").startswith(("torch.optim.", "torch.amp.")):
+    """Only for PyTorch's own callers, which have checked the arguments, but for state that is missing."""
+    lacks_state = any(item is None for given in args if type(given) is list for item in given)
+    if (
+        lacks_state
+        or vm.frame is None
+        or not vm.frame.globals.get("__name__", "").startswith(("torch.optim.", "torch.amp."))
+    ):
         return tensor_function(vm, function, *args, **kwargs)
     return vm.call(vm.accesses.pin(_UNFUSED[function.__name__]).value, args, kwargs)
