@@ -51,3 +51,37 @@ def test_a_loss_that_depends_on_a_phase_raises(vectors):
             with pytest.raises(RuntimeError, match="ill-defined"):
                 (function(x) * torch.tensor([1 + 2j, 3j, -2])).real.sum().backward()
     assert sum(version.calls for version in lampwork.versions(made[0])) == 4
+
+
+def _with_zeros(count):
+    x = torch.randn(3, 4, dtype=torch.float64)
+    x[0, :count] = 0
+    return x
+
+
+SECOND_DERIVATIVES = {
+    **{f"prod, {n} zeros": (lambda x: x.prod() + 1, n) for n in range(3)},
+    "prod along, a zero": (lambda x: x.prod(1) + 1, 1),
+    "cumprod, a zero": (lambda x: x.cumprod(1) + 1, 1),
+    # These derivatives read results that the call drops.
+    "group norm": (lambda x: torch.nn.functional.group_norm(x, 1), 0),
+    "singular values": (lambda x: torch.linalg.svdvals(x * 2), 0),
+    "eigenvalues": (lambda x: torch.linalg.eigh(x @ x.T).eigenvalues, 0),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_DERIVATIVES)
+def test_a_second_derivative_taken_outside(name):
+    function, zeros = SECOND_DERIVATIVES[name]
+
+    def scenario(compile_):
+        fast = compile_(function)
+
+        def step():
+            y = fast(x := _with_zeros(zeros).requires_grad_())
+            [slope] = torch.autograd.grad(y, x, y.sin(), create_graph=True)
+            return torch.autograd.grad(slope, x, torch.randn_like(x))
+
+        return step
+
+    steps_agree(scenario)

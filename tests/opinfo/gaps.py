@@ -61,6 +61,27 @@ FAULTS = {
     "nn.functional.nll_loss": (
         "For a permuted 4-D input, eager's backward pass raises that it must be contiguous. Ours gives the gradient."
     ),
+    "nn.functional.gelu": (
+        "At infinity we give infinity. So does eager, but for its AVX-512 code on contiguous tensors, which gives NaN."
+    ),
+    **dict.fromkeys(
+        [f"nn.functional.conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)],
+        "In bfloat16 with AVX-512, eager spreads NaN from an infinity to results that it has no part in. We don't, "
+        "nor does eager in float32.",
+    ),
+    **dict.fromkeys(
+        ["lu_unpack", "_segment_reduce.lengths"],
+        "PyTorch runs it. At sizes that don't fit together it reads out of bounds, so two calls differ.",
+    ),
+    **dict.fromkeys(
+        ["svd_lowrank", "pca_lowrank"],
+        "Past the matrix's rank, rounding decides the sign of a singular vector.",
+    ),
+    **dict.fromkeys(
+        ["nn.functional.embedding", "nn.functional.embedding_bag"],
+        "With `max_norm` and a bad index, eager rescales some rows and then raises. A saved file raises first.",
+    ),
+    "nn.functional.max_pool2d": "Eager refuses a uint8 plane of over 255 pixels. A symbolic version pools it.",
     **dict.fromkeys(
         ["linalg.pinv", "linalg.pinv.hermitian"],
         "After a forward pass under autocast, eager's backward pass raises over its own mixed types. Ours gives the "

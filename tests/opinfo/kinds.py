@@ -135,7 +135,8 @@ def _vary(trial, compiled, *, special_values):
             is_taken(tensors, numbers)
     for position, number in enumerate(case.numbers):
         taken = [ns for ns in variations.nearby_numbers(case.numbers, position) if is_taken(case.second, ns, (True,))]
-        counts_steps = "poly" in trial.verdict.name  # eager loops up to the degree
+        # Eager loops up to a degree, and allocates up to a least length.
+        counts_steps = "poly" in trial.verdict.name or trial.verdict.name == "bincount"
         if (
             type(number) is int
             and taken

@@ -25,7 +25,7 @@ from lampwork.capture.gradients.sizes import Sizes, at_sizes, is_size, specialis
 from lampwork.capture.symbolic.numbers import Fact, Numbers
 from lampwork.capture.trace import Inexpressible
 from lampwork.errors import CheckFailed
-from lampwork.graph.nodes import ancestors, aten, call, copy_into, is_random, placeholder
+from lampwork.graph.nodes import ancestors, aten, call, copy_into, is_random, operand_of, placeholder
 from lampwork.graph.normal_form import NormalForm, annotate, spec_of, tensor_spec
 from lampwork.ir.index import dense_strides
 from lampwork.program.rollback import without_random_draws
@@ -122,7 +122,8 @@ class HigherBackward:
         needed |= ancestors([node for node in source.nodes if is_random(node) and node < max(needed)], symbols.values())
         read = dict(copies)
         for node in sorted(_with_picks(needed).difference(copies)):
-            if node in piece.nodes:
+            # A derivative may read a result that the call doesn't, and the next derivative goes through that.
+            if (operand_of(node) if node.target is operator.getitem else node) in piece.nodes:
                 copies[node] = copy_into(graph, node, read)
                 continue
             read[node] = copy = copy_into(graph, node, copies)

@@ -36,6 +36,8 @@ def zeros(spec: TensorSpec) -> torch.Tensor:
 def standing_in(tensor: Any, spec: Any, numbers: Numbers) -> Any:
     """The tensor, or several, as autograd must see it for its formulas to be in terms of the spec's symbols."""
     if isinstance(tensor, list | tuple):
+        if isinstance(spec, TensorSpec):  # of a part of an operator that autograd looks into
+            raise RuntimeError("an operator has other results than were recorded")
         return type(tensor)([standing_in(*pair, numbers) for pair in zip(tensor, spec)])
     if not isinstance(spec, TensorSpec) or is_fixed(spec):
         return tensor

@@ -41,7 +41,9 @@ def _product(node: Any, traced: Tensor, tangent: Tensor) -> Tensor:
     x, result = node._saved_self, node._saved_result
     if not x.dim():
         return traced
-    return torch.where((x == 0).sum() > 1, 0, _scaled_quotient(tangent, result, x, traced))
+    gradient = _scaled_quotient(tangent, result, x, traced)
+    # With two zeros the gradient is zero, but its own derivative needn't be.
+    return gradient if torch.is_grad_enabled() else torch.where((x == 0).sum() > 1, 0, gradient)
 
 
 def _product_along(node: Any, traced: Tensor, tangent: Tensor) -> Tensor:
@@ -54,7 +56,7 @@ def _product_along(node: Any, traced: Tensor, tangent: Tensor) -> Tensor:
 
 
 def _scaled_quotient(tangent: Tensor, result: Tensor, x: Tensor, traced: Tensor) -> Tensor:
-    return torch.where((x == 0).any(), traced, tangent * (result / x).conj())
+    return torch.where((x == 0).any(), traced, tangent * (result / _without_zeros(x)).conj())
 
 
 def _running_product(node: Any, traced: Tensor, tangent: Tensor) -> Tensor:
@@ -62,7 +64,12 @@ def _running_product(node: Any, traced: Tensor, tangent: Tensor) -> Tensor:
     if not x.dim() or x.size(dim) == 1:
         return traced
     sums = (tangent * node._saved_result.conj()).flip(dim).cumsum(dim).flip(dim)
-    return torch.where((x == 0).any(), traced, sums / x.conj())
+    return torch.where((x == 0).any(), traced, sums / _without_zeros(x).conj())
+
+
+def _without_zeros(x: Tensor) -> Tensor:
+    """A quotient that is not chosen would still put its NaN into the next derivative."""
+    return x.masked_fill(x == 0, 1)
 
 
 def _dim(node: Any) -> int:

@@ -35,6 +35,7 @@ from lampwork.graph.late_numbers import LATE_STEPS, calculate
 from lampwork.graph.nodes import aten, copy_into, is_view, is_write, operand_of, placeholder
 from lampwork.graph.normal_form import NormalForm, TensorSpec, annotate, notes, origin_of, spec_of, tensor_spec
 from lampwork.graph.repeat import Repeat
+from lampwork.graph.shape_rules import NoRule
 from lampwork.ir.index import Symbol, dense_strides
 from lampwork.program.rollback import without_random_draws
 
@@ -435,7 +436,7 @@ class _Replay:
         recorder.install()
         try:
             found = gradients_of(results, tangents, wanted, again=again) if results and wanted else ()
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, NoRule) as error:
             raise self._refusal(f"its backward pass raises {type(error).__name__}") from error
         finally:
             recorder.uninstall()
