@@ -42,7 +42,7 @@ from lampwork.capture.symbolic.attempts import FAILED, Attempts
 from lampwork.capture.symbolic.history import CaptureOptions
 from lampwork.capture.symbolic.integers import is_integer
 from lampwork.capture.symbolic.leaves import map_leaves
-from lampwork.capture.symbolic.numbers import TRACKED
+from lampwork.capture.symbolic.numbers import TRACKED, Fact, Sized
 from lampwork.capture.symbolic.selections import SELECTING
 from lampwork.capture.trace import Inexpressible, TracedTensor
 from lampwork.ir.index import product
@@ -95,6 +95,7 @@ class TensorDomain(Domain):
         self.recorder = Recorder(self.where, vm.give_up, policy)
         self.tracer, self.work = self.recorder.tracer, self.recorder.trace.nodes
         self.tracer.site = vm.site
+        self.tracer.numbers.on_fact = self._note_fact
         self.check_sites: list[Site | None] = []  # by label, the instruction that needed each check
         self.volatile_checks: set[int] = set()  # those of a float, which is unlikely ever to come again
         self.strangers: set[int] = set()
@@ -110,6 +111,10 @@ class TensorDomain(Domain):
         self.rolls_loops = policy.runs_loops
         self.padded_twins: dict[int, tuple[Any, Any, Any]] = {}
         self._callers: dict[int, tuple[str, type]] = {}  # by the id of an old module, its path and class
+
+    def _note_fact(self, fact: Fact) -> None:
+        if self.vm.frame is not None:
+            self.vm.accesses.note_fixed(fact)
 
     def adopt(self, value: Any, source: Source) -> bool:
         if not self.is_leaf(value):
@@ -175,6 +180,15 @@ class TensorDomain(Domain):
             return deferred.fix(self.vm, leaf)
         self.vm.accesses.note_fixed(plain := self.tracer.numbers.fix(leaf))
         return plain
+
+    def places(self, indexed: Any, bounds: tuple[Any, ...]) -> Any:
+        if type(indexed) not in (torch.Tensor, torch.nn.Parameter) or len(bounds) > 2:
+            return None
+        if not all(type(bound) in (int, Sized) for bound in bounds) or not self.is_leaf(indexed):
+            return None
+        if not self.compute(int.__le__, *(0, *bounds)[-2:]):  # or `arange` would raise
+            return None
+        return self.call(torch.arange, "arange", bounds, {"device": indexed.device})
 
     def are_aliases(self, first: Any, second: Any) -> bool:
         values = [self.recorder.find(tensor) for tensor in (first, second) if self.is_leaf(tensor)]
@@ -291,7 +305,6 @@ class TensorDomain(Domain):
         if name in torch_models.METADATA_FUNCTIONS:
             return self._run(function, name, args, kwargs)
         self.functions.add(name)
-        pinned = len(self.tracer.numbers.replacements)
         try:
             if literals.CONSTRUCTORS.match(name) and (made := self._stack(function, args, kwargs)) is not None:
                 return made
@@ -311,8 +324,6 @@ class TensorDomain(Domain):
         finally:
             recorder.unread = {}
             self.note_checks()
-            if len(replacements := self.tracer.numbers.replacements) > pinned:
-                vm.accesses.note_fixed([size for size in [*replacements.values()][pinned:] if type(size) is int])
             if not vm.watching:
                 self._leave_dispatcher()
 

@@ -246,6 +246,8 @@ class Capture:
             from lampwork.capture.gradients.settling import settled
 
             graph, plan = settled(recorder, make_graph, self.inputs, plan, written)
+            if vm.may_cut:
+                tracer.policy.history.note_derivatives(tracer.numbers.fixed_by_derivatives)
         specs = {source: tracer.simplified(domain.inputs[source].value.spec) for source in guards.leaves}
         modes, tensors = self._modes, tensor_guards.TensorGuard(self.inputs, list(specs.values()))
         symbols = [symbol for symbol in tracer.numbers.given if symbol not in tracer.numbers.replacements]

@@ -299,7 +299,7 @@ class Twins:
 
     # Lampwork's own functions, none of which may change what a model computes
 
-    def _try_out(self, function):
+    def _try_out(self, function, goes_backward=False):
         """Eager's errors for the present arguments may come out. Gives None then."""
         self.backward()
         arguments, random_state = self._arguments(), torch.get_rng_state()
@@ -311,7 +311,10 @@ class Twins:
             # The ranges begin at one row, which a batch norm refuses.
             is_refused = type(result.error) is ValueError and "more than 1 value per channel" in str(result.error)
             if not is_refused:
-                assert_same(result, outcome(lambda: _copied(self.eager)(*arguments))[0], self.precision, "trial")
+                expected = outcome(lambda: _copied(self.eager)(*arguments))[0]
+                if goes_backward and type(expected) is not Raised and (loss := expected["mean"]).requires_grad:
+                    expected = outcome(loss.backward)[0]
+                assert_same(result, expected, self.precision, "trial")
         return None
 
     @step(2)
@@ -321,7 +324,7 @@ class Twins:
 
     @step()
     def explain(self):
-        self._try_out(lambda arguments: lampwork.explain(self.fast, *arguments))
+        self._try_out(lambda arguments: lampwork.explain(self.fast, *arguments), goes_backward=True)
 
     @step(2, live_weights=[False, True], precompiles=[True, False])
     def save_and_load(self, live_weights, precompiles):

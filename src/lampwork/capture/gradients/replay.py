@@ -27,7 +27,7 @@ from lampwork.capture.gradients.plan import Derivative
 from lampwork.capture.gradients.sizes import Sizes, at_sizes, is_size, symbol_nodes, symbols_in
 from lampwork.capture.recorder import tensors_in
 from lampwork.capture.symbolic.leaves import map_leaves
-from lampwork.capture.symbolic.numbers import Computation, Numbers, Varying, spelling_of
+from lampwork.capture.symbolic.numbers import Computation, Fact, Numbers, Varying, spelling_of
 from lampwork.capture.symbolic.stand_ins import IntNode
 from lampwork.capture.trace import Inexpressible, LateFloat, Trace, TracedCall, TracedTensor, Underivable
 from lampwork.errors import CheckFailed
@@ -326,7 +326,7 @@ def tangent_spec(spec: TensorSpec, sizes: Sizes) -> TensorSpec:
 
 def _attempting(record: Callable[[_Replay], _T], pieces: list[Piece], numbers: Numbers) -> _T:
     def attempt(*, is_abstract: bool) -> _T:
-        replay = _Replay(pieces, ForwardMode(numbers, is_abstract=is_abstract))
+        replays[:] = [replay := _Replay(pieces, ForwardMode(numbers, is_abstract=is_abstract))]
         with without_random_draws(), torch.autograd.graph.saved_tensors_hooks(replay.pack, replay.unpack):
             try:
                 return record(replay)
@@ -337,13 +337,19 @@ def _attempting(record: Callable[[_Replay], _T], pieces: list[Piece], numbers: N
                     raise NeedsFixedSizes from error
                 raise
 
+    def note(fact: Fact) -> None:
+        if fact.relation == "==" and (node := replays[-1].culprit) is not None:
+            numbers.fixed_by_derivatives[origin_of(node), node.target] = fact
+
+    replays: list[_Replay] = []
+    on_fact, numbers.on_fact = numbers.on_fact, note
     numbers.unasked = []  # nobody sees whether a formula copies
     try:
         return attempt(is_abstract=True)
     except (CheckFailed, Inexpressible):  # a check or a size may depend on the values that the abstract run left out
         return attempt(is_abstract=False)
     finally:
-        numbers.unasked = None
+        numbers.unasked, numbers.on_fact = None, on_fact
 
 
 def _open_symbols(node: fx.Node | None, numbers: Numbers, error: Exception) -> list[Symbol]:

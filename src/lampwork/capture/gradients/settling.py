@@ -13,7 +13,7 @@ from lampwork.capture.gradients.pieces import divide
 from lampwork.capture.gradients.plan import Derivative, GradientPlan
 from lampwork.capture.gradients.replay import NeedsFixedSizes, record_joint
 from lampwork.capture.symbolic.numbers import Numbers
-from lampwork.capture.trace import Inexpressible
+from lampwork.capture.trace import Inexpressible, Underivable
 from lampwork.errors import CheckFailed
 from lampwork.graph.normal_form import NormalForm
 from lampwork.ir.index import Symbol
@@ -82,7 +82,9 @@ def settled(
                 derivative = derivative_of(graph, tensors, plan, written, numbers, adopt)
                 if before == (len(numbers.replacements), len(numbers.values), len(numbers.late_steps)):
                     return graph, replace(plan, derivative=derivative)
-        except (CheckFailed, Inexpressible):
+        except (CheckFailed, Inexpressible) as error:
+            if isinstance(error, Underivable):
+                numbers.fixed_by_derivatives[error.place] = tuple(numbers.values.values())
             numbers.pin(*numbers.values)
             if before[0] == len(numbers.replacements):
                 raise Inexpressible("its backward pass needs fixed sizes, and it has none") from None

@@ -19,6 +19,7 @@ from lampwork.capture.interpreter import (
     deferred,
     generators,
     iterators,
+    lookahead,
     loops,
     operators,
     sources,
@@ -127,6 +128,10 @@ _MATH = [function for function in vars(math).values() if isinstance(function, ty
 def _numeric(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is range and not kwargs and (counter := loops.counter_for(vm, args)) is not None:
         return counter
+    if function is range and not kwargs and _are_followed(vm, args) and vm.frame and not vm.frame.open_calls:
+        places = vm.domain.places(lookahead.indexed_by_result(vm.frame), args)
+        if places is not None:
+            return places
     if function in (math.prod, math.fsum) and args:
         args = (list(iterate(vm, args[0])), *args[1:])
         if function is math.prod and not kwargs and _are_followed(vm, tuple(args[0])):

@@ -56,6 +56,10 @@ class Domain:
         """Guards the followed numbers in a value, which is about to be used unseen, and gives it with plain ones."""
         return value
 
+    def places(self, indexed: Any, bounds: tuple[Any, ...]) -> Any:
+        """What indexes that object as `range(*bounds)` would, without fixing the bounds. None if there is nothing."""
+        return None
+
     def is_leaf(self, value: Any) -> bool:
         """Whether the domain sees whatever C code does with this object."""
         return False

@@ -17,6 +17,12 @@ class History:
         self.fixes_transforms = False  # one of `torch.func`'s has failed at symbolic sizes
         self.changing: set[Any] = set()  # the lines that have read different integers out of tensors
 
+    def note_derivatives(self, assumptions: dict[Any, Any]) -> None:
+        """An operator whose derivative keeps fixing other sizes is cut out, so that it doesn't fix the model's."""
+        for place, assumption in assumptions.items():
+            if any(earlier != assumption for earlier in self.observe(("derivative", place), assumption)):
+                self.underivable[place] = "its derivative needs fixed sizes, and they keep changing"
+
     def observe(self, place: Any, value: Any) -> tuple[Any, ...]:
         """Notes what a place holds in this capture, and gives what it held in the last few."""
         seen = self._seen.setdefault(place, deque(maxlen=_REMEMBERED_CAPTURES))

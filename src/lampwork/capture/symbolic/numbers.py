@@ -128,6 +128,8 @@ class Numbers(ShapeEnv):
         self.settled: dict[Any, Index] = {}  # late symbols that have turned out to be constants
         self.unasked: list[Fact | None] | None = None  # see `leaves_unasked`
         self.before_fixing: Callable[[Index | None], None] | None = None  # it may raise to keep C++ from doing so
+        self.on_fact: Callable[[Fact], None] = lambda fact: None  # is told each new one that the guards will test
+        self.fixed_by_derivatives: dict[Any, Any] = {}  # by line and operator, what its derivative had to assume
         self._where = where
         self.replacements: dict[Any, Index] = {}  # symbols that a fact has made redundant
         self._spellings: dict[Any, Index] = {}  # likewise for quotients
@@ -248,6 +250,7 @@ class Numbers(ShapeEnv):
                 self.late_steps[fact] = self._where()
             else:
                 self.steps[fact] = fact
+                self.on_fact(fact)
             if fact.relation == ">=":
                 bound = -fact.formula.terms.get((), 0)
                 self._least[fact.formula + bound] = max(bound, self._least.get(fact.formula + bound, bound))

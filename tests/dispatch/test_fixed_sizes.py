@@ -1,0 +1,47 @@
+"""A line that needs fixed sizes must not cost the rest of the call its one version."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autodiff.harness import gradients, settles
+
+
+def picked_and_written(x):
+    best = x.argmax(1)
+    x = x.clone()
+    x[range(len(x)), best] -= x[range(1, len(x)), best[1:]].mean()
+    x[:, range(3)] = x[range(len(x)), :3] * 2
+    return x
+
+
+def counted_down(x):
+    total, place = x[0], 0
+    while place < len(x):
+        total, place = (total + x[place]).tanh(), place + 1
+    return total
+
+
+LINES = {
+    "a range as an index": picked_and_written,
+    "a while loop": counted_down,
+    "a batching rule": lambda x: x * torch.vmap(F.cross_entropy)(x, x.argmax(1))[:, None],
+    "the derivative of a selection": lambda x: x * x.masked_select(x > 0).mean(),
+    "the derivative of a distance": lambda x: torch.cdist(x, x.cos(), p=1).softmax(1) @ x,
+}
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_the_layers_around_it_settle(name):
+    def scenario(compile_):
+        layers = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 2)])
+        fast = compile_(lambda x: layers[1](LINES[name](layers[0](x))), fullgraph=name == "a range as an index")
+
+        def step(size):
+            (loss := fast(torch.randn(size, 6)).square().mean()).backward()
+            return loss, gradients(layers)
+
+        return step
+
+    settles(scenario, sizes=range(4, 22))
