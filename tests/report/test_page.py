@@ -114,6 +114,30 @@ def test_a_graph_break_and_a_recompile(show):
     assert "hidden is torch.float32[4, 16]" in page.text_content("#guards")
 
 
+def test_a_loop_and_an_integer_product(show):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(256, 64)
+
+        def forward(self, x):
+            total = torch.zeros(8, 64)
+            for row in self.linear(x):
+                total = torch.tanh(total + row)
+            return total
+
+    with torch.no_grad():
+        fast = lampwork.compile(Model().eval(), precision="int8", freeze=True)
+        page = show(lampwork.explain(fast, torch.randn(60, 8, 256)))
+    assert "ran in PyTorch" not in page.inner_text("header")
+    page.click("#kernels tr:has-text('loop_'):has-text('58') >> nth=0")
+    assert "in a loop of 58 laps" in page.inner_text("#kernel-facts") and "loop 58" in labels(page, "#graph .node.lit")
+    assert set(lit_lines(page)) <= {line_of(Model.forward, text) for text in ("for row", "tanh")} and lit_lines(page)
+    page.click("#kernels tr:has-text('integer_linear')")
+    assert "multiplies in integers" in page.inner_text("#kernel-facts") and "MOP" in page.inner_text("#kernel-facts")
+    assert page.locator("#kernels tr:has-text('quantise')").count() == 1
+
+
 @pytest.fixture(scope="module")
 def bert():
     import transformers

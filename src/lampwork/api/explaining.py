@@ -65,13 +65,14 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         try:
             trials = _Calls(compiled, Snapshot([model, inner, args, kwargs]), args, kwargs)
             samples = trials.sample()
-            race = trials.race(_uncompiled(model), bool(samples[0].backward))
+            passes, race = trials.race(_uncompiled(model), bool(samples[0].backward))
         finally:
             for version in api.records_of(compiled):
                 version.calls = counts.get(version, 0)
         findings.other_breaks = _graph_breaks()[known_breaks:]
-        findings.forward_seconds = statistics.median(sample.forward for sample in samples)
-        findings.backward_seconds = statistics.median(sample.backward for sample in samples)
+        # Clocks between kernels slow a call, and so does an eager call before it, which empties the caches.
+        forward, backward = (statistics.median(times) for times in zip(*[(s.forward, s.backward) for s in samples]))
+        findings.forward_seconds, findings.backward_seconds = min(passes, (forward, backward), key=sum)
 
     calls = [sample.timings for sample in samples]
     for number, version in enumerate(api.records_of(compiled), 1):
@@ -113,15 +114,16 @@ class _Calls:
                 break
         return list(_repeated(self._call))
 
-    def race(self, eager: Callable[..., Any], has_backward: bool) -> Race:
-        """In turns, and without the clocks between kernels, which slow a call."""
+    def race(self, eager: Callable[..., Any], has_backward: bool) -> tuple[tuple[float, float], Race]:
+        """In turns, and without the clocks between kernels, which slow a call. Also gives our two passes apart."""
 
-        def seconds(function: Callable[..., Any]) -> float:
-            return sum(self._time(function, lambda: has_backward))
+        def seconds(function: Callable[..., Any]) -> tuple[float, float]:
+            return self._time(function, lambda: has_backward)
 
         seconds(eager)  # PyTorch too is slow at first
-        turns = _repeated(lambda: (seconds(self._compiled), seconds(eager)))
-        return Race(*map(statistics.median, zip(*turns)))
+        turns = _repeated(lambda: (*seconds(self._compiled), sum(seconds(eager))))
+        forward, backward, eagers = map(statistics.median, zip(*turns))
+        return (forward, backward), Race(forward + backward, eagers)
 
     def _progress(self) -> list[tuple[Version, int]]:
         return [(version, len(version.built)) for version in api.records_of(self._compiled)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from torch import fx
 
-    from lampwork.ir.graph import Graph, Node
+    from lampwork.ir.graph import Graph, Loop, Node
     from lampwork.ir.index import Symbol
     from lampwork.ir.origin import Origin
     from lampwork.partition import Block
@@ -34,6 +34,7 @@ class KernelView(NamedTuple):
     listings: Callable[[], dict[str, str]]  # its code, by language
     position: int | None = None  # among the steps that `clocked` times and `profiled` names
     launch: Launch | None = None
+    loops: Sequence[Loop] = ()  # those that it is in, the outermost first
 
 
 class Inspection(NamedTuple):

@@ -21,6 +21,12 @@ def is_intercepted() -> bool:
     return bool(is_traced) or has_dual_level() or _hunts_anomalies()
 
 
+def is_in_trial() -> bool:
+    """Whether this is a call that `precompile` or `explain` makes in PyTorch, to see what it writes."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return any(hasattr(mode, "is_lampwork_trial") for mode in modes)
+
+
 def _hunts_anomalies() -> bool:
     """Anomaly mode names the backward operator that gave a NaN, and the line of its forward one."""
     return torch.is_anomaly_enabled() and (torch.is_grad_enabled() or torch._C._current_graph_task_id() >= 0)

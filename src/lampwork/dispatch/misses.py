@@ -318,7 +318,8 @@ class Misses:
     def _in_pytorch(self, segment: Segment, call: Call, why: str) -> Outcome:
         """From a resume point, only as far as the end of the function that it lies in."""
         function, args, kwargs = call
-        self.costs.uncompiled[why] += 1
+        if not tensor_guards.is_in_trial():
+            self.costs.uncompiled[why] += 1
         return Returned(function(*args, **kwargs)) if segment.point is None else _outcome(finish_frame(args))
 
     def _promote(self, segment: Segment, symbolic: NativeVersion, call: Call, made: Made) -> Outcome:

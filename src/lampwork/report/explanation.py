@@ -55,7 +55,7 @@ class Report:
         return [
             KernelTime(
                 row.name,
-                len(row.units),
+                row.launches,
                 row.seconds,
                 *row.per_second(),
                 row.pass_name == "backward",

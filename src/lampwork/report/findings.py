@@ -33,7 +33,7 @@ class Rate(NamedTuple):
 
     @property
     def of_limit(self) -> str:
-        return "in cache" if self.is_of_bytes and self.share > IN_CACHE else f"{self.share:.0%}" * bool(self.speed)
+        return "in cache" if self.is_of_bytes and self.share > IN_CACHE else f"{self.share:.0%}" * bool(self.share)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,10 @@ class Row:
         return sum(unit.seconds or 0.0 for unit in self.units)
 
     @property
+    def launches(self) -> int:
+        return sum(unit.laps for unit in self.units)
+
+    @property
     def origin(self) -> Origin | None:
         return next((origin for unit in self.units for origin in unit.origins), None)
 
@@ -70,6 +74,8 @@ class Row:
         flops, moved = self.per_second()
         if limits is None or not moved or (launch := self.units[0].launch) is None:
             return Rate()
+        if self.units[0].is_integer and moved / limits.bytes < 0.5:  # the limit of floats doesn't bind it
+            return Rate(f"{figure(flops / 1e9)} GOP/s")
         is_double = launch.kernel.core is not None and launch.kernel.core.operands[0].dtype is DType.float64
         of_flops, of_bytes = flops * (1 + is_double) / limits.flops, moved / limits.bytes
         if flops and not of_flops < of_bytes <= IN_CACHE:
@@ -141,7 +147,12 @@ class Findings:
         return sum(pass_.seconds for account in self.accounts for pass_ in account.passes)
 
     def share(self, seconds: float) -> float:
-        return seconds / max(self.seconds, self.program_seconds, 1e-12)
+        return seconds / self.whole
+
+    @functools.cached_property
+    def whole(self) -> float:
+        """What shares are of. The clocks between kernels can make those add up to more than a call without them."""
+        return max(self.seconds, sum(row.seconds for row in self.rows), 1e-12)
 
     def shares(self) -> Shares:
         left = sum(row.seconds for row in self.rows if row.kind == "torch")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -85,9 +86,11 @@ def _part(built: Built, calls: Calls) -> Part:
                 unit.seconds = part.steps[unit.step]
     repeats = len(runs[-1]) if runs else 1
     for unit in part.units.all:
-        if unit.launch is not None:
-            unit.flops = repeats * sum(work.flops_of(each.kernel, part.measure) for each in unit.launch.parts)
-            unit.bytes = repeats * sum(work.bytes_of(each.kernel, part.measure) for each in unit.launch.parts)
+        unit.laps = math.prod(part.measure(loop.trips) for loop in unit.loops)
+        if unit.launch is not None and not any(loop.span for loop in unit.loops):  # whose sizes only the data gives
+            launches, kernels_launched = repeats * unit.laps, [each.kernel for each in unit.launch.parts]
+            unit.flops = launches * sum(work.flops_of(kernel, part.measure) for kernel in kernels_launched)
+            unit.bytes = launches * sum(work.bytes_of(kernel, part.measure) for kernel in kernels_launched)
     return part
 
 

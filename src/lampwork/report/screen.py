@@ -88,7 +88,7 @@ def _slowest(findings: Findings) -> list[str]:
     table = [["kernel", "", "", "time", "share", "speed", "of limit", "line"]]
     for row in rows[:_KERNELS]:
         rate = row.rate(findings.limits)
-        times = [f"x{len(row.units)}", duration(row.seconds), f"{findings.share(row.seconds):.0%}"]
+        times = [f"x{row.launches}", duration(row.seconds), f"{findings.share(row.seconds):.0%}"]
         direction = "bwd" * (row.pass_name == BACKWARD)
         table.append([clipped(row.name, 32), direction, *times, rate.speed, rate.of_limit, place(row.origin)])
     rest = rows[_KERNELS:]

@@ -13,10 +13,13 @@ from torch import fx
 from lampwork.backends.interface import CompiledBlock, KernelView
 from lampwork.graph.nodes import is_view
 from lampwork.graph.normal_form import origin_of
-from lampwork.ir.graph import Graph
+from lampwork.graph.repeat import Repeat
+from lampwork.ir.graph import Graph, Loop
 from lampwork.ir.index import Symbol
+from lampwork.ir.loops import IntegerProduct
 from lampwork.ir.origin import Origin
 from lampwork.partition import Partition, TorchCall
+from lampwork.schedule.integers import quantises
 from lampwork.schedule.kernels import Launch
 
 _OPERATORS_NAMED = 3
@@ -33,10 +36,16 @@ class Unit:
     launch: Launch | None = None
     listings: Callable[[], dict[str, str]] = dict  # its code, by language
     reason: str = ""  # why PyTorch runs it
+    loops: Sequence[Loop] = ()  # those that it is in
     # Filled in by a report.
+    laps: int = 1  # how often those loops launch it
     seconds: float | None = None
     flops: int = 0
     bytes: int = 0
+
+    @property
+    def is_integer(self) -> bool:
+        return self.launch is not None and isinstance(self.launch.kernel.core, IntegerProduct)
 
     @property
     def origins(self) -> list[Origin]:
@@ -56,6 +65,8 @@ class Units:
 
 def operator_name(node: fx.Node) -> str:
     """Without its namespace and overload."""
+    if isinstance(node.target, Repeat):
+        return "loop"
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
@@ -69,7 +80,8 @@ def units_of(partition: Partition, blocks: Sequence[CompiledBlock]) -> Units:
 
     def kernel(view: KernelView, step: int) -> Unit:
         nodes = sorted(node for origin in view.origins for node in by_origin[origin])
-        return Unit("kernel", _name(nodes, view.function), nodes, step, view.position, view.launch, view.listings)
+        name = _name(nodes, view.function, view.launch)
+        return Unit("kernel", name, nodes, step, view.position, view.launch, view.listings, loops=view.loops)
 
     units = Units()
     for number, step in enumerate(steps):
@@ -88,8 +100,13 @@ def units_of(partition: Partition, blocks: Sequence[CompiledBlock]) -> Units:
     return units
 
 
-def _name(nodes: Iterable[fx.Node], function: str) -> str:
+def _name(nodes: Iterable[fx.Node], function: str, launch: Launch | None) -> str:
     """Such as `addmm_gelu_3fa2`, which ends as the name of its function does."""
     operators = list(dict.fromkeys(_NOISE.sub("", operator_name(node)) for node in nodes))
+    # An integer product is two kernels, and comes between two scalings.
+    if launch and isinstance(launch.kernel.core, IntegerProduct):
+        operators = ["integer_linear", *[name for name in operators if name not in ("integer_linear", "mul")]]
+    elif launch and any(quantises(stage.statements) for stage in launch.kernel.stages):
+        operators = [*[name for name in operators if name not in ("integer_linear", "mul")][:2], "quantise"]
     more = ["etc"] * (len(operators) > _OPERATORS_NAMED)
     return "_".join([*(operators[:_OPERATORS_NAMED] or ["copy"]), *more, function[-4:]])

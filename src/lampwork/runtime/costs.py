@@ -36,21 +36,14 @@ class Costs:
     shares: Shares | None = None
     race: Race | None = None  # only `explain` can make a call twice
 
-    @property
-    def calls_to_repay(self) -> float | None:
-        if self.race is None:
-            return None
-        gain = self.race.eager - self.race.compiled
-        return math.ceil(self.stalled / gain) if gain > 0 else math.inf
-
     def fallbacks(self) -> list[str]:
         return [f"{counted(count, 'call')} ran in PyTorch, as {why}" for why, count in self.uncompiled.most_common()]
 
     def repayment(self) -> str:
         stall = f"compiling has stalled calls for {duration(self.stalled)}"
-        if self.race is None or (calls := self.calls_to_repay) is None:
+        if self.race is None:
             return stall
         speed = f"{self.race.eager / self.race.compiled:.2f}x eager's speed"
-        if calls == math.inf:
+        if (gain := self.race.eager - self.race.compiled) <= 0:
             return f"{stall}, which is never repaid at {speed}"
-        return f"{stall}, repaid after {counted(int(calls), 'call')} at {speed}"
+        return f"{stall}, repaid after {counted(math.ceil(self.stalled / gain), 'call')} at {speed}"

@@ -60,10 +60,21 @@ def enclosed(group: LoopGroup, body: Sequence[Launch | LoopEdge]) -> list[Launch
     steps: list[Launch | LoopEdge] = [LoopEdge(group.loop, tuple(group.operands), True)]
     for step in body:
         if isinstance(step, Launch):
-            written, origins = frozenset(map(outer, step.written)), step.origins or tuple(group.origins)
+            written, origins = (
+                frozenset(map(outer, step.written)),
+                tuple(dict.fromkeys([*step.origins, *group.origins])),
+            )
             step = replace(step, written=written, origins=origins)
         steps.append(replace(step, buffers=tuple(map(outer, step.buffers))))
     return [*steps, LoopEdge(group.loop, tuple(group.operands), False)]
+
+
+def loops_around(steps: Sequence[object], at: int) -> list[ir.Loop]:
+    loops: list[ir.Loop] = []
+    for edge in steps[:at]:
+        if isinstance(edge, LoopEdge):
+            loops = [*loops, edge.loop] if edge.is_start else loops[:-1]
+    return loops
 
 
 def dense_like(shape: ir.Shape, strides: ir.Shape) -> ir.Shape:

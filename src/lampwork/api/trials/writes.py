@@ -34,6 +34,7 @@ def storage_of(tensor: torch.Tensor) -> int | None:
 
 class _Writes(TorchDispatchMode):
     supports_higher_order_operators = True
+    is_lampwork_trial = True
 
     def __init__(self, notify: Callable[[torch.Tensor], None]) -> None:
         super().__init__()

@@ -62,6 +62,7 @@ class CpuBlock(CompiledBlock):
     def inspect(self, graph: Graph) -> Inspection:
         from lampwork.backends.cpu.listings import listings
         from lampwork.schedule.kernels import Launch
+        from lampwork.schedule.repeats import loops_around
 
         scheduled = schedule_block(graph, self.target)
         kernels = [
@@ -71,6 +72,7 @@ class CpuBlock(CompiledBlock):
                 functools.partial(listings, scheduled, at),
                 at,
                 step,
+                loops_around(scheduled.steps, at),
             )
             for at, (step, row) in enumerate(zip(scheduled.steps, self.plan.steps, strict=True))
             if isinstance(step, Launch) and row.function is not None

@@ -332,7 +332,7 @@ function drawKernels() {
       { "data-row": id, act: () => pickUnits(row.units) },
       make("td.name", { title: row.name }, row.name, " ", make("span.faint", {}, moduleOf(row))),
       make("td.faint", {}, hasBackward ? (row.pass === "backward" ? "bwd" : "fwd") : ""),
-      make("td.number.faint", {}, `×${row.units.length}`),
+      make("td.number.faint", {}, `×${row.launches}`),
       meter(duration(row.seconds), row.seconds / (rows[sorted[0]].seconds || 1)),
       make("td.number", {}, row.kind === "torch" ? "in PyTorch" : row.speed),
       meter(row.ofLimit, row.limitShare),
@@ -359,14 +359,16 @@ function showKernel(id) {
   const fused = units[unit].ops.map((op) => ops[op]);
   const facts = [
     row.seconds &&
-      `${duration(row.seconds / row.units.length)} each, ${percent(row.seconds / data.seconds)} of the call`,
+      `${duration(row.seconds / (row.launches || 1))} each, ${percent(row.seconds / data.seconds)} of the call`,
+    row.laps !== null && `in a loop of ${counted(row.laps, "lap")}`,
+    row.operation === "OP" && "multiplies in integers",
     row.flops &&
-      scaled(row.flops, [
-        [1e9, "GFLOP"],
-        [1e6, "MFLOP"],
-        [1e3, "kFLOP"],
+      scaled(row.flops / (row.laps || 1), [
+        [1e9, `G${row.operation}`],
+        [1e6, `M${row.operation}`],
+        [1e3, `k${row.operation}`],
       ]),
-    row.bytes && `moves ${size(row.bytes)}`,
+    row.bytes && `moves ${size(row.bytes / (row.laps || 1))}`,
   ];
   fill(
     "kernel-facts",
