@@ -74,5 +74,6 @@ KERNELS: dict[str, Callable[[int, str, torch.dtype], Workload]] = {
     ),
     "sum": partial(_kernel, lambda x: (x * x).mean(), x=_ROWS),
     "column_sum": partial(_kernel, lambda x: x.sum(0), x=_ROWS),
+    "one_launch": partial(_kernel, lambda x: x.softmax(-1), x=(4, 32)),
     "transpose": partial(_kernel, lambda x: x.t().contiguous(), x=_ROWS),
 }

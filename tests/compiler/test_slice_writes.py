@@ -70,10 +70,18 @@ def into_the_input(x):
         x[t] = x[t - 1] * 0.5 + x[t]
 
 
-@pytest.mark.parametrize(
-    "function",
-    [rows, columns_from_the_one_before, boxes, old_values_used_later, through_a_view, by_index, into_the_input],
-)
+WRITING_SLICES = [
+    rows,
+    columns_from_the_one_before,
+    boxes,
+    old_values_used_later,
+    through_a_view,
+    by_index,
+    into_the_input,
+]
+
+
+@pytest.mark.parametrize("function", WRITING_SLICES)
 def test_a_run_of_writes_costs_its_slices(function):
     make = normal((32, 32, 6))
     version = only_version(agrees(function, make, make))

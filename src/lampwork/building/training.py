@@ -83,9 +83,19 @@ def _releasing_memory() -> Iterator[None]:
 
 
 def _build(graph: NormalForm, request: Request, recording: Recording, record: Version) -> Program:
+    def build(part: NormalForm) -> Program:
+        program = build_program(part, request.settings, record, check_inputs=False, fullgraph=request.fullgraph)
+        return program or part.to_module()
+
+    is_whole_step = recording.gradients is not None and recording.gradients.is_spent
     with _releasing_memory():
-        program = build_program(graph, request.settings, record, check_inputs=False, fullgraph=request.fullgraph)
-    return hiding_writes(program or graph.to_module(), graph.graph, recording.uncounted)
+        if is_whole_step and graph.devices() - {"cpu"} and not is_inspected(request.settings):
+            from lampwork.building.host_work import without_host_work
+
+            program = without_host_work(graph, build)
+        else:
+            program = build(graph)
+    return hiding_writes(program, graph.graph, recording.uncounted)
 
 
 def _with_backward(

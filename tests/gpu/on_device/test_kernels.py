@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from compiler.test_slice_writes import WRITING_SLICES
 from gpu.harness import agrees, sources
 from lampwork.backends.triton import interpreter, plan
 
@@ -121,6 +122,11 @@ def test_products_are_left_to_pytorch_and_the_work_around_them_is_fused(randn):
 
 def test_independent_small_kernels_share_a_launch(randn):
     assert len(sources(agrees(lambda x, y: (x.sum(0), (x * y).sum(0)), lambda: [randn(30, 40), randn(30, 40)]))) == 1
+
+
+@pytest.mark.parametrize("function", WRITING_SLICES)
+def test_runs_of_writes_to_slices(randn, function):
+    agrees(function, lambda: (randn(8, 4, 6),))
 
 
 def test_symbolic_sizes(randn):

@@ -162,3 +162,29 @@ def test_a_failed_recording_warns_once_and_loses_nothing(graphs, randn, monkeypa
     with pytest.warns(lampwork.LampworkWarning, match="could not be recorded") as caught:
         results = [compiled(total)[0].item() for _ in range(5)]
     assert results == [2, 4, 6, 8, 10] and len(caught) == 1 and calls(compiled) == 4
+
+
+@pytest.mark.parametrize("settings", [{}, {"verify": None}], ids=["trusted", "verified"])
+def test_a_whole_step_with_attention_and_a_schedule_is_one_graph(on_cuda, graphs, randn, device, settings):
+    def outcome(compile_):
+        torch.manual_seed(0)
+        linear = torch.nn.Linear(4, 8, bias=False).to(device)
+        optimizer = torch.optim.AdamW(linear.parameters(), lr=0.1, eps=0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+        @compile_
+        def step(x):
+            heads = linear(x)
+            loss = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.25).square().mean()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(linear.parameters(), 0.1)
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+            return loss.detach()
+
+        with torch.enable_grad():
+            losses = [step(randn(1, 2, 3, 4)) for _ in range(8)]
+        return losses, linear.weight, optimizer.state[linear.weight]
+
+    got = outcome(lambda function: lampwork.compile(function, **REPLAYED | settings))
+    torch.testing.assert_close(got, outcome(lambda function: function), rtol=1e-4, atol=1e-5)
+    assert graphs.recordings <= 2 and graphs.replays >= 4

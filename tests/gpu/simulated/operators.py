@@ -104,7 +104,21 @@ def _cudnn_backward(of_output, query, key, value, output, log_sum, seed, offset,
     return _gradients(of_output, query, key, value, bias, *rest[-2:], scale, seed)[:3]
 
 
+def _gru_cell(of_input, of_state, state, input_bias=0, state_bias=0):
+    ours, theirs = (of_input + input_bias).chunk(3, 1), (of_state + state_bias).chunk(3, 1)
+    reset, keep = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
+    return (ours[2] + reset * theirs[2]).tanh().lerp(state, keep), state.repeat(1, 5)
+
+
+def _lstm_cell(of_input, of_state, cell, input_bias=0, state_bias=0):
+    write, keep, new, read = (gates := of_input + of_state + input_bias + state_bias).chunk(4, 1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+    return read.sigmoid() * cell.tanh(), cell, gates
+
+
 _KERNELS = {
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_lstm_cell": _lstm_cell,
     **{name: decomposition_table[getattr(aten, name).default] for name in _DECOMPOSED},
     "_native_batch_norm_legit": aten.native_batch_norm.default,
     "_scaled_dot_product_efficient_attention": _efficient,

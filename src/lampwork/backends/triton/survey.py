@@ -14,6 +14,7 @@ _ONLY_QUEUE = frozenset(
     uniform normal_functional exponential bernoulli.p empty empty_like empty_strided sort topk
     _fused_rms_norm _thnn_fused_lstm_cell _thnn_fused_gru_cell""".split()  # noqa: SIM905
 )
+_ATTENTION = "aten._scaled_dot_product_efficient_attention"
 
 
 def can_put_off_checks(program: Program, first_with_checks: RunBlock, device: str) -> bool:
@@ -26,7 +27,8 @@ def obstacle_to_replay(program: Program, device: str) -> str | None:
     used = [*[ref for step in program.steps for ref in operands_of(step)], *refs_in(program.result)]
     if program.conditions or any(isinstance(given, Named) for given in program.inputs):
         return "its sizes are symbolic"
-    for ref in dict.fromkeys(used):
+    seeds = _seeds_of_attention(program)
+    for ref in [ref for ref in dict.fromkeys(used) if ref not in seeds]:
         if (kind := program.type_of(ref)) is not None and kind.device != device:
             return f"it has tensors on {kind.device} as well as {device}"
         if kind is None and (ref in program.inputs or isinstance(ref, str)):
@@ -36,6 +38,20 @@ def obstacle_to_replay(program: Program, device: str) -> str | None:
             name = step.name if isinstance(step, CallOperator) else "another back end"
             return f"it calls {name}, which may wait for the GPU"
     return None
+
+
+def _seeds_of_attention(program: Program) -> set[object]:
+    """Those that only its own backward pass reads. They are on the CPU, but on the GPU while a graph is recorded."""
+    calls = [step for step in program.steps if isinstance(step, CallOperator)]
+    attentions = {step.output for step in calls if step.name == f"{_ATTENTION}.default"}
+    seeds: set[object] = set()
+    for step in calls:
+        if not step.computes and any(ref in attentions or ref in seeds for ref in operands_of(step)):
+            seeds |= {step.output} if (kind := program.type_of(step.output)) and kind.device == "cpu" else set()
+    for other in program.steps:
+        if not isinstance(other, CallOperator) or (other.computes and other.name != f"{_ATTENTION}_backward.default"):
+            seeds.difference_update(operands_of(other))
+    return seeds.difference(refs_in(program.result))
 
 
 def _only_queues(program: Program, step: Step, device: str) -> bool:

@@ -31,10 +31,9 @@ class Point:
 class Expressions:
     def __init__(self, nest: Nest, source: Source, indices: Indices) -> None:
         self._outer, self._source, self._indices = nest.outer, source, indices
-        # What is read of an input is its old value, even where the kernel writes to it.
-        self._writers = {
-            s.stored.buffer: s for s in nest.statements if s.kind == "assign" and s.stored.buffer.home is not Home.INPUT
-        }
+        # What is read of an input, or of a buffer that is updated, is its old value, even where the kernel writes it.
+        assigned = {s.stored.buffer: s for s in nest.statements if s.kind == "assign"}
+        self._writers = {b: s for b, s in assigned.items() if b.home is not Home.INPUT and b not in nest.updates}
         self._computed: dict[tuple[Buffer, tuple[Index, ...], tuple[Operand, ...]], Operand] = {}
         self.totals: dict[Buffer, Operand] = {}  # of the reductions so far
 

@@ -26,6 +26,7 @@ class Nest:
     stages: tuple[Stage, ...]
     kept: frozenset[Buffer]  # of the buffers that it writes, those that must reach memory
     origins: tuple[Origin, ...]
+    updates: frozenset[Buffer] = frozenset()  # those that it changes in place
 
     @property
     def statements(self) -> list[Statement]:
@@ -86,4 +87,4 @@ def _arrange(group: Group, shared: Container[Buffer]) -> Nest:
         Stage(Loops(tuple([axis for axis in orders[stage.loops.axes] if axis not in outer])), stage.statements)
         for stage in stages
     ]
-    return Nest(outer, tuple(ordered), kept, tuple(group.origins))
+    return Nest(outer, tuple(ordered), kept, tuple(group.origins), group.updates)

@@ -51,4 +51,5 @@ def _whole_reads(group: Group, elements: int) -> set[tuple[Buffer, Hashable]]:
 def _joined(host: Group, guest: Group) -> Group:
     rename = substituting(dict(zip(guest.outer, host.outer)))
     statements = host.statements + [statement.rewritten(rename) for statement in guest.statements]
-    return Group(host.outer, statements, None, list(dict.fromkeys(host.origins + guest.origins)))
+    origins = list(dict.fromkeys(host.origins + guest.origins))
+    return Group(host.outer, statements, None, origins, updates=host.updates | guest.updates)
