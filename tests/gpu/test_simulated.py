@@ -10,7 +10,6 @@ import torch
 
 from gpu.harness import PYTEST, run_with_triton
 
-
 pytestmark = [
     pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler"),
     pytest.mark.skipif(

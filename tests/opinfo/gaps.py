@@ -61,6 +61,7 @@ FAULTS = {
     "nn.functional.nll_loss": (
         "For a permuted 4-D input, eager's backward pass raises that it must be contiguous. Ours gives the gradient."
     ),
+    "module.nn.MultiheadAttention": "Rounding, in one sample of a second derivative: 2e-6, in terms that cancel.",
     "nn.functional.gelu": (
         "At infinity we give infinity. So does eager, but for its AVX-512 code on contiguous tensors, which gives NaN."
     ),

@@ -84,7 +84,8 @@ def _device_part(
         for at, node in enumerate(inputs)
         if node in read or (is_number(node) and not sizes.isdisjoint(symbols([spec_of(node)])))  # type: ignore[list-item]
     ]
-    graph, vectors = fx.Graph(), {}
+    graph = fx.Graph()
+    vectors: dict[Kind, fx.Node] = {}
     copies = {inputs[at]: placeholder(graph, inputs[at]) for at in taken}
     for kind, sources in sent.items():
         vectors[kind] = graph.placeholder(f"numbers_{len(vectors)}")
