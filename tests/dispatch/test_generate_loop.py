@@ -153,3 +153,20 @@ def test_an_encoder_decoder(repeats):
     bans = {"suppress_tokens": list(range(20, 40)), "begin_suppress_tokens": list(range(3, 15)), "min_new_tokens": 9}
     agree((model, lampwork.compile(model)), rows=2, **bans)
     assert any(repeats)
+
+
+def test_a_model_that_feeds_itself_still_has_its_tokens_chosen_here(models, repeats, monkeypatch):
+    class Feeding(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            return super().prepare_inputs_for_generation(input_ids.flip(0), **kwargs)
+
+    model = Feeding(models[0].config).eval()
+    fast, settings = (
+        lampwork.compile(model),
+        {"rows": 2, "suppress_tokens": [3, 4], "eos_token_id": list(range(10, 16))},
+    )
+    agree((model, fast), **settings)
+    agree((model, fast), do_sample=True, **settings)
+    monkeypatch.setattr(transformers.SuppressTokensLogitsProcessor, "__call__", None)
+    fast.generate(torch.ones(2, 3, dtype=torch.int64), max_new_tokens=3, suppress_tokens=[3])
+    assert not repeats and any(version.calls for version in lampwork.versions(fast))

@@ -9,16 +9,24 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput, GenerationMixin
 
+from lampwork.dispatch.foresight import expecting_changes
 from lampwork.dispatch.generation.callbacks import may_change
 from lampwork.dispatch.generation.sequences import Sequences
 from lampwork.dispatch.generation.steps import DECODER, Steps, own_cache
 
-_UNKNOWN_SETTINGS = ("is_assistant", "prefill_chunk_size", "output_attentions", "output_hidden_states")
+_UNKNOWN_SETTINGS = (
+    "is_assistant",
+    "prefill_chunk_size",
+    "compile_config",
+    "output_attentions",
+    "output_hidden_states",
+)
 _CACHE_NAMES = ("cache", "past_key_values")
 _FOR_EACH_TOKEN, _OF_AN_ENCODER = ("attention_mask", "position_ids"), ("encoder_outputs", "attention_mask")
 _CONSTANT = ("use_cache", "logits_to_keep", *_CACHE_NAMES)
 # A model that has its own of these feeds itself in a way that we don't know.
-_FEEDING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+_FEEDING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_STEERING = ("_prefill", "_has_unfinished_sequences")
 
 
 def try_to_generate(
@@ -36,27 +44,30 @@ def try_to_generate(
     if cache_name is None or synced_gpus:
         return None
     cache, has_encoder = arguments[cache_name], stand_in.config.is_encoder_decoder
-    if not (_is_known_model(stand_in) and _is_known_call(input_ids, arguments, has_encoder)):
+    if not _can_choose_tokens(stand_in, input_ids, generation_config, arguments):
         return None
-    if has_encoder != (own_cache(cache) is not cache) or not _is_known_cache(
-        own_cache(cache), stopping_criteria.max_length
-    ):
-        return None
-    if any(getattr(generation_config, name, None) for name in _UNKNOWN_SETTINGS):
-        return None
-    if may_change(stand_in._lampwork_original, [logits_processor, stopping_criteria, streamer]):
-        return None
+    takes_own_steps = (
+        _is_known_model(stand_in)
+        and _is_known_call(input_ids, arguments, has_encoder)
+        and has_encoder == (own_cache(cache) is not cache)
+        and _is_known_cache(own_cache(cache), stopping_criteria.max_length)
+        and not may_change(stand_in._lampwork_original, [logits_processor, stopping_criteria, streamer])
+    )
 
     outputs = stand_in._prefill(input_ids, generation_config, arguments)
     words = outputs.logits.shape[-1]
     sequences = Sequences(input_ids, words, logits_processor, stopping_criteria, generation_config, streamer)
-    if outputs.get(cache_name) is not cache or not _has_every_token(own_cache(cache), input_ids):
-        while True:
-            arguments = stand_in._update_model_kwargs_for_generation(outputs, arguments, has_encoder)
-            if not sequences.extend(_last_logits(outputs)):
-                break
-            given = stand_in.prepare_inputs_for_generation(sequences.ids, next_sequence_length=1, **arguments)
-            outputs = stand_in(**given, return_dict=True)
+    if not (takes_own_steps and outputs.get(cache_name) is cache and _has_every_token(own_cache(cache), input_ids)):
+        with expecting_changes():
+            while True:
+                arguments = stand_in._update_model_kwargs_for_generation(
+                    outputs, arguments, is_encoder_decoder=has_encoder
+                )
+                logits, outputs = _last_logits(outputs), None  # a prompt's may be large
+                if not sequences.extend(logits):
+                    break
+                given = stand_in.prepare_inputs_for_generation(sequences.ids, next_sequence_length=1, **arguments)
+                outputs = stand_in(**given, return_dict=True)
     elif sequences.extend(_last_logits(outputs)):
         given = {name: value for name, value in arguments.items() if value is not None}
         steps = Steps(stand_in, cache_name, given, stopping_criteria.max_length)
@@ -87,34 +98,42 @@ def _has_every_token(cache: Any, input_ids: torch.Tensor) -> bool:
     )
 
 
+def _can_choose_tokens(stand_in: Any, input_ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> bool:
+    """Whether our loop does all that the library's would, if the model feeds itself."""
+    if any(getattr(config, name, None) for name in _UNKNOWN_SETTINGS) or arguments.get("use_cache") is not True:
+        return False
+    is_plain = type(input_ids) is torch.Tensor and input_ids.is_cpu and input_ids.dtype is torch.int64
+    if not (is_plain and input_ids.dim() == 2 and input_ids.numel()) or stand_in.device.type != "cpu":
+        return False
+    return _has_the_library_s(stand_in._lampwork_original, _STEERING) and not torch.is_grad_enabled()
+
+
+def _has_the_library_s(model: Any, names: tuple[str, ...]) -> bool:
+    return all(
+        name not in vars(model) and getattr(type(model), name, 0) is getattr(GenerationMixin, name, 1) for name in names
+    )
+
+
 def _is_known_model(stand_in: Any) -> bool:
     model = stand_in._lampwork_original
     if not stand_in._lampwork_parts.may_compile or stand_in._lampwork_forward is not stand_in._lampwork_compiled:
         return False
-    is_fed_as_usual = all(
-        name not in vars(model) and getattr(type(model), name, 0) is getattr(GenerationMixin, name, 1)
-        for name in _FEEDING
-    )
     # Such a model gives its keys and values to one of the library's attention functions, which take any strides.
     takes_views = any(
         hasattr(sys.modules.get(cls.__module__), "eager_attention_forward") for cls in type(model).__mro__
     )
-    return is_fed_as_usual and takes_views and not torch.is_grad_enabled()
+    return takes_views and _has_the_library_s(model, _FEEDING)
 
 
 def _is_known_call(input_ids: torch.Tensor, arguments: dict[str, Any], has_encoder: bool) -> bool:
     given = {name: value for name, value in arguments.items() if value is not None}
     for_each_token = [DECODER * has_encoder + name for name in _FOR_EACH_TOKEN]
-    if (
-        given.keys() - {*for_each_token, *_CONSTANT, *_OF_AN_ENCODER * has_encoder}
-        or given.get("use_cache") is not True
-    ):
+    if given.keys() - {*for_each_token, *_CONSTANT, *_OF_AN_ENCODER * has_encoder}:
         return False
     tensors = [input_ids, *[given[name] for name in for_each_token if name in given]]
     if isinstance(given.get("logits_to_keep"), torch.Tensor):
         return False
-    is_plain = all(type(x) is torch.Tensor and x.is_cpu and x.shape == input_ids.shape for x in tensors)
-    return is_plain and input_ids.dtype is torch.int64 and input_ids.numel() > 0
+    return all(type(x) is torch.Tensor and x.is_cpu and x.shape == input_ids.shape for x in tensors)
 
 
 def _is_known_cache(cache: Any, most: int | None) -> bool:
