@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import lampwork
+from agreeing import kernel_calls
 from autodiff.harness import gradients, settles
 
 
@@ -45,3 +47,29 @@ def test_the_layers_around_it_settle(name):
         return step
 
     settles(scenario, sizes=range(4, 22))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_a_recurrent_cell_takes_any_batch(kind, bias):
+    def scenario(compile_):
+        cell = kind(6, 5, bias=bias)
+        fast = compile_(lambda x: cell(x[1], cell(x[0])), fullgraph=True)
+
+        def step(size):
+            result = fast(torch.randn(2, size, 6))
+            sum(state.square().sum() for state in (result if kind is nn.LSTMCell else [result])).backward()
+            return result, gradients(cell)
+
+        return step
+
+    settles(scenario)
+
+
+def test_a_cell_refuses_a_state_of_another_batch():
+    fast = lampwork.compile(nn.GRUCell(6, 5), dynamic=True)
+    for size in (3, 4):
+        fast(torch.randn(size, 6), torch.randn(size, 5))
+    assert kernel_calls(fast) == 1
+    with pytest.raises(RuntimeError, match="batch size"):
+        fast(torch.randn(4, 6), torch.randn(1, 5))

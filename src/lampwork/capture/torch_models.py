@@ -46,7 +46,8 @@ METADATA_FUNCTIONS = frozenset(
 )
 # These read tensors or numbers directly, so they can't be given the stand-ins for symbolic ones.
 WITH_FIXED_SIZES = re.compile(
-    r"packed|lstm|gru|rnn_|ctc_loss|tensor_split|same_size|^(as_|new_)?tensor$|Tensor$|^new$|^asarray$"
+    r"^(?!(lstm|gru|rnn_tanh|rnn_relu)_cell$).*(lstm|gru|rnn_)"
+    r"|packed|ctc_loss|tensor_split|same_size|^(as_|new_)?tensor$|Tensor$|^new$|^asarray$"
 )
 VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "data", "real", "imag"])
 GUARDED_ATTRIBUTES = frozenset(["grad", "is_leaf", "grad_fn"])

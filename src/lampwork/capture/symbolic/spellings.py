@@ -1,4 +1,4 @@
-"""Functions for stand-ins, where PyTorch's own need fixed sizes: pooling, and in older releases matrix products."""
+"""Functions for stand-ins, where PyTorch's own need fixed sizes: pooling, cells, and in older releases products."""
 
 from __future__ import annotations
 
@@ -34,13 +34,46 @@ def _max_pool_1d(*args: Any, **kwargs: Any) -> Tensor:
     return torch.max_pool1d_with_indices(*args, **kwargs)[0]
 
 
+def _gates(count: int, x: Tensor, state: Tensor, *weights: Tensor) -> tuple[Any, Any]:
+    """What the input and the state each give to each gate of a recurrent cell. A GPU has kernels of its own."""
+    of_input, of_state, *biases = weights
+    fits = x.shape[0] == state.shape[0] and of_input.shape[0] == of_state.shape[0] == count * state.shape[1]
+    if not (fits and x.dim() == state.dim() == 2 and x.is_cpu) or torch.is_autocast_enabled("cpu"):
+        raise NotImplementedError
+    ours = torch.nn.functional.linear(x, of_input, *biases[:1])
+    theirs = torch.nn.functional.linear(state, of_state, *biases[1:])
+    return ours.chunk(count, 1), theirs.chunk(count, 1)
+
+
+def _gru_cell(x: Tensor, state: Tensor, *weights: Tensor) -> Tensor:
+    ours, theirs = _gates(3, x, state, *weights)
+    reset, keep = (theirs[0] + ours[0]).sigmoid(), (theirs[1] + ours[1]).sigmoid()
+    new: Tensor = (ours[2] + theirs[2] * reset).tanh()
+    updated: Tensor = (state - new) * keep + new
+    return updated
+
+
+def _lstm_cell(x: Tensor, states: Any, *weights: Tensor) -> tuple[Tensor, Tensor]:
+    state, cell = states
+    if (cell.shape, cell.dtype) != (state.shape, state.dtype):
+        raise NotImplementedError
+    write, keep, new, read = (theirs + ours for ours, theirs in zip(*_gates(4, x, state, *weights)))
+    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+    return read.sigmoid() * cell.tanh(), cell
+
+
 _PRODUCTS: dict[int, Callable[..., Any]] = {
     id(torch.matmul): _matmul,
     id(Tensor.matmul): _matmul,
     id(Tensor.__matmul__): _matmul,
     id(torch.nn.functional.linear): _linear,
 }
-_SPELLED_OUT = {id(torch.max_pool1d): _max_pool_1d, **(_PRODUCTS if torch.__version__ < "2.13" else {})}
+_SPELLED_OUT: dict[int, Callable[..., Any]] = {
+    id(torch.max_pool1d): _max_pool_1d,
+    id(torch.gru_cell): _gru_cell,
+    id(torch.lstm_cell): _lstm_cell,
+    **(_PRODUCTS if torch.__version__ < "2.13" else {}),
+}
 
 
 def spellings_of(function: Callable[..., Any]) -> list[Callable[..., Any]]:
