@@ -53,6 +53,10 @@ def test_a_convolutional_net_at_any_batch_size():
 FUNCTIONS = {
     "a variance": lambda x, rate: x.var(0) + x.std(),
     "views as results": lambda x, rate: (x.sin()[1:].t(), x.view(-1)[: len(x)]),
+    "sampling": lambda x, rate: F.grid_sample(x[None, None], x[None, None, :, :2].tanh(), align_corners=False),
+    "sampling of a constant": lambda x, rate: F.grid_sample(
+        x.detach()[None, None], x[None, None, :, :2].tanh(), align_corners=True
+    ),
     "an unused piece": lambda x, rate: x.exp().split([1, len(x) - 1])[1],
     "a write to a slice": lambda x, rate: torch.cat([y := x * 2, y[1:].mul_(x[:-1])]),
     "a changing float": lambda x, rate: (x * rate).tanh() / len(x) ** 0.5,

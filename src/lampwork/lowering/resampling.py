@@ -271,3 +271,9 @@ def _sampled_shape(n: ShapeEnv, x: TensorSpec, grid: TensorSpec, *rest: Any) -> 
 def _grid_shape(n: ShapeEnv, theta: TensorSpec, size: Dims, corners: bool) -> Dims:
     n.same([size[0], len(size) - 2, len(size) - 1], theta)
     return [size[0], *size[2:], len(size) - 2]
+
+
+@shapes("grid_sampler_2d_backward grid_sampler_3d_backward")
+def _sampled_gradients(n: ShapeEnv, grad: TensorSpec, x: TensorSpec, grid: TensorSpec, *settings: Any) -> Any:
+    """PyTorch runs these, and a backward pass can't read sizes from a result."""
+    return list(x.shape), list(grid.shape)
