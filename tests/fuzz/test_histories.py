@@ -39,6 +39,22 @@ ONCE_FAILED = {
         {"layers": ["Branching"]},
         [("grad", {"mode": "enable_grad"}), *[_whole_steps(kind="fused", grows=True)] * 3],
     ),
+    "a trial of a composite under autocast": History(
+        {"layers": ["Recurrent"]},
+        [("toggle", {"name": "autocast"}), ("grad", {"mode": "inference_mode"}), ("precompile", {})],
+    ),
+    "precompiling what can't be compiled": History(
+        {"layers": ["Cached"]},
+        [("grad", {"mode": "enable_grad"}), ("toggle", {"name": "anomalies"}), ("precompile", {})],
+    ),
+    "a write after a cut, and a second derivative": History(
+        {"layers": ["Rows", "WritingArgument"]},
+        [
+            ("grad", {"mode": "enable_grad"}),
+            ("sweep", {"change": "batch", "by": 1}),
+            ("call", {"times": 3, "shape": None, "requires_grad": True, "then": "second order"}),
+        ],
+    ),
     "a loop among reordered blocks": History({"layers": ["Scanning", "Rows"]}, [_whole_steps(grows=True)]),
 }
 

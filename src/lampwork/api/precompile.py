@@ -25,6 +25,7 @@ from lampwork.api.examples import (
 from lampwork.api.exported import as_module, exported_inputs
 from lampwork.api.setting_up import resizers_for, set_up_unnoticeably, snapshot_for
 from lampwork.building.version import Version
+from lampwork.capture.tensor_guards import is_intercepted
 from lampwork.dispatch.dispatcher import Dispatcher
 from lampwork.dispatch.native import NativeVersion
 from lampwork.errors import LampworkError, LampworkWarning, SettingsError
@@ -140,7 +141,7 @@ class _Precompiler:
                 raise
             if not dispatcher.must_set_up:
                 ran_in_pytorch = len(dispatcher.records) == count and not (record or dispatcher.obstacles())
-                has_set_up = ran_in_pytorch and self._snapshot.has_changed()
+                has_set_up = ran_in_pytorch and not is_intercepted() and self._snapshot.has_changed()
                 self._restore()
                 if has_set_up:
                     self._get_past_setting_up(example)

@@ -138,7 +138,7 @@ def _with_backward(
             plan = replace(plan, derivative=derivative_of(recording.graph, tensors, plan, recording.written))
     budget = settings.parsed_budget() or Budget(share=1.0)
     compilers = Compilers(compile_forward, compile_backward, compile_custom_backward, budget)
-    program = TrainingProgram(recording.graph, plan, recording.written, compilers)
+    program = TrainingProgram(recording.graph, plan, recording.written, compilers, is_cut=recording.cut is not None)
     record.saved_bytes = program.saved_bytes
     if is_inspected(settings):
         program.compile_backward()

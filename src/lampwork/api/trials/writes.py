@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from lampwork import _torch
 from lampwork._torch import TorchDispatchMode, tree_leaves
+from lampwork.capture.schemas import traits_of
 
 _changing_stance = threading.RLock()  # it is the whole process's, so two threads would put back each other's
 
@@ -23,7 +25,10 @@ def before_writes(notify: Callable[[torch.Tensor], None]) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # which would give up for good on a function met under a dispatch mode
             stack.enter_context(_changing_stance)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_Writes(notify))
+        autocasts = _Autocasts()
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(autocasts)
+        stack.enter_context(_Writes(notify, autocasts))
         yield
 
 
@@ -32,13 +37,23 @@ def storage_of(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if is_plain and not (tensor.is_nested or tensor.is_meta) else None
 
 
+class _Autocasts(TorchFunctionMode):
+    """Notes where autocast is on, which a dispatch mode can no longer see."""
+
+    devices: Sequence[str] = ()
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        self.devices = list(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
+        return function(*args, **kwargs or {})
+
+
 class _Writes(TorchDispatchMode):
     supports_higher_order_operators = True
     is_lampwork_trial = True
 
-    def __init__(self, notify: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, notify: Callable[[torch.Tensor], None], autocasts: _Autocasts) -> None:
         super().__init__()
-        self._notify = notify
+        self._notify, self._autocasts = notify, autocasts
         self._fresh: set[int | None] = set()  # the storages made inside
 
     @classmethod
@@ -50,7 +65,16 @@ class _Writes(TorchDispatchMode):
         for tensor in _written(op, args, kwargs):
             if (storage := storage_of(tensor)) is None or storage not in self._fresh:
                 self._notify(tensor)
-        results = op(*args, **kwargs)
+        # In inference mode a composite operator comes whole, and PyTorch has turned autocast off for its parts.
+        is_whole = self._autocasts.devices and isinstance(op, _torch.OpOverload) and traits_of(op).is_composite
+        devices = [kind for kind in self._autocasts.devices if is_whole and not _torch.has_autocast_rule(op, kind)]
+        try:
+            for kind in devices:
+                torch.set_autocast_enabled(kind, True)
+            results = op(*args, **kwargs)
+        finally:
+            for kind in devices:
+                torch.set_autocast_enabled(kind, False)
         self._fresh |= _storages(results) - _storages((args, kwargs))
         return results
 
