@@ -226,3 +226,10 @@ def resolving_lazy_signs() -> Iterator[None]:
     """Within a dispatch mode, a composite's operators would take its conjugated and negated views for plain tensors."""
     with excluding_dispatch_key(DispatchKey.Conjugate, False), excluding_dispatch_key(DispatchKey.Negative, False):
         yield
+
+
+@functools.cache
+def negates_factor_as_given() -> bool:
+    """Whether `sub` negates its `alpha` before converting it, which keeps an integer zero positive. 2.16 doesn't."""
+    with without_dispatch_modes(), _C._DisableFuncTorch():
+        return not torch.full((), -0.0, device="cpu").sub(1.0, alpha=0).signbit().item()

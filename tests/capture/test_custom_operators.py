@@ -115,7 +115,7 @@ def test_sizes_that_depend_on_values_are_followed():
 
 def test_a_scripted_function_is_captured_as_its_python(agrees):
     with pytest.warns((DeprecationWarning, FutureWarning)):
-        swish = torch.jit.script(scaled_swish)
+        swish = torch.jit._script.script(scaled_swish)  # 2.16 has no public name for it
     [version] = lampwork.versions(agrees(lambda x: swish(x, 3), (torch.rand(4, 6),), fullgraph=True))
     assert version.kernels == 1 and not version.torch_ops
 

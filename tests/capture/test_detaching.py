@@ -124,8 +124,8 @@ def clears_a_mask_after_using_it(layer, x):
     ],
 )
 def test_a_backward_pass_reads_what_was_written_through_data(assert_same, forward, budget):
-    ours = nn.Linear(4, 4, bias=False)
-    ours.register_buffer("table", torch.rand(3, 4))
+    ours = nn.Linear(4, 4, bias=False).double()
+    ours.register_buffer("table", torch.rand(3, 4).double())
     theirs, fast = copy.deepcopy(ours), lampwork.compile(forward, activation_memory_budget=budget)
 
     def step(function, layer, x):
@@ -133,7 +133,7 @@ def test_a_backward_pass_reads_what_was_written_through_data(assert_same, forwar
         return loss, torch.autograd.grad(loss, [x, layer.weight]), layer.state_dict()
 
     for _ in range(2):
-        x = torch.rand(2, 4, requires_grad=True)
+        x = torch.rand(2, 4, dtype=torch.float64, requires_grad=True)
         assert_same(step(fast, ours, x), step(forward, theirs, x))
     assert [(version.capture, version.calls) for version in lampwork.versions(fast)] == [("native", 3)]
 

@@ -175,7 +175,9 @@ def test_casts(target, source):
     x = awkward_values(source)
     for result, lanes in itertools.product(DType, [1, 8]):
         actual = run(target, lanes, conversion(source, result), result, x)
-        assert_identical(actual, x.to(torch_type(result)), f"to {result}")
+        # Through float32, as PyTorch went until 2.16. docs/numerics.md states the difference.
+        before = x.float() if source is DType.float64 and result.is_half else x
+        assert_identical(actual, before.to(torch_type(result)), f"to {result}")
 
 
 @on_each_target

@@ -27,12 +27,10 @@ from lampwork.capture.recorder import is_ordinary
 from lampwork.capture.tensor_guards import is_intercepted
 from lampwork.capture.trace import Inexpressible
 from lampwork.errors import CheckFailed
-from lampwork.graph.nodes import bytes_of, is_number, is_random, is_tensor, operand_of
+from lampwork.graph.nodes import is_number, is_random, operand_of
 from lampwork.graph.normal_form import NormalForm, notes, spec_of, tensor_spec
 from lampwork.program.rollback import generators_in, without_random_draws
 from lampwork.settings import Budget
-
-_SMALL_BYTES = 1 << 16
 
 Values = dict[fx.Node, Any]
 Step = Callable[["_Call", Sequence[Any], Sequence[Any], Values], None]  # also given the inputs and the outputs
@@ -57,13 +55,11 @@ class TrainingProgram:
         compilers: Compilers,
         *,
         is_higher: bool = False,
-        is_cut: bool = False,
+        written_later: frozenset[int] = frozenset(),
     ) -> None:
         assert plan.derivative is not None
         division, pieces = plan.derivative.division, plan.derivative.pieces
-        self._changing = written | statistics_read(graph.graph)
-        if is_cut:  # the rest of the call may write to them, which a whole call would have seen
-            self._changing |= _small_integers(graph.graph)
+        self._changing = written | written_later | statistics_read(graph.graph)
         self._generators = generators_in(graph) if any(map(is_random, graph.graph.nodes)) else None
         output: Any = graph.graph.output_node()
         self._outputs: list[fx.Node] = list(output.args[0])
@@ -135,14 +131,6 @@ class TrainingProgram:
         finally:
             _torch.set_grad_enabled(was_enabled)
         return [values[node] for node in self._outputs]
-
-
-def _small_integers(graph: fx.Graph) -> frozenset[int]:
-    """The inputs, such as positions and counters, that cost next to nothing to copy."""
-    inputs = [(at, node) for at, node in enumerate(graph.find_nodes(op="placeholder")) if is_tensor(node)]
-    return frozenset(
-        at for at, node in inputs if not tensor_spec(node).dtype.is_floating_point and bytes_of(node) <= _SMALL_BYTES
-    )
 
 
 def _before_write(tensor: torch.Tensor) -> torch.Tensor:

@@ -135,12 +135,19 @@ def _annotate(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def models_of_hints() -> dict[int, Model]:
-    """`flex_attention` tells Dynamo which sizes are static, which needn't concern us."""
+    """`flex_attention` tells Dynamo which sizes are static, and asks which are symbols of its own."""
     if (dynamo := sys.modules.get("torch._dynamo")) is None:
         return {}
+    shapes = sys.modules.get("torch.fx.experimental.symbolic_shapes", sys)
 
     def mark_static(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_ours = _is_dynamo_compiling(vm, function)
         return None if is_ours else vm.opaque(function, *args, **kwargs)
 
-    return {id(function): mark_static for function in members(dynamo, "mark_static")}
+    models: dict[int, Model] = {id(function): mark_static for function in members(dynamo, "mark_static")}
+    return models | {id(asks): _has_none for asks in members(shapes, "has_free_unbacked_symbols")}
+
+
+def _has_none(vm: VM, function: Any, /, *args: Any) -> bool:
+    """Only PyTorch's own tracers make such symbols."""
+    return False

@@ -208,7 +208,7 @@ def _autocast(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return library_models.pure(vm, function, *args, **kwargs)
 
 
-@model(*members(type(torch.FloatTensor), "__instancecheck__"), table=MODELS)
+@model(*members(type(torch.FloatTensor), "__instancecheck__"), *members(_C, "_is_fake_tensor"), table=MODELS)
 @model(*members(type(vars(_C._InferenceMode)["__enter__"]), "__get__"), table=MODELS)
 def _harmless(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)

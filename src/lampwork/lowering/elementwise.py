@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from lampwork import _torch
 from lampwork.graph.normal_form import TensorSpec
 from lampwork.graph.shape_rules import Dims, ShapeEnv, assume, pointwise, resized, shapes
 from lampwork.ir.dtypes import DType
@@ -166,8 +167,8 @@ def sub(call: Call, x: Operand, y: Operand, alpha: Number = 1) -> Value:
     x, y = promoted(x, call.dtype), promoted(y, call.dtype)
     if _factor(alpha, call.dtype) == 1:
         return x - y
-    # Eager negates the number before it converts it, so an integer zero stays positive.
-    return fma(y, promoted(-alpha, call.dtype) if call.dtype.is_float else -promoted(alpha, call.dtype), x)
+    negates_first = call.dtype.is_float and _torch.negates_factor_as_given()
+    return fma(y, promoted(-alpha, call.dtype) if negates_first else -promoted(alpha, call.dtype), x)
 
 
 @lowers("rsub", any_number=True)

@@ -104,6 +104,8 @@ class Twins:
     def _call(self, requires_grad=False, spoil=lambda *arguments: arguments):
         """Gives each twin's input and result, ours first."""
         self.seed += 1
+        if self.seed % 2:  # the other calls race with what is being built in the background
+            lampwork.wait()
         before, seen, made = self._runs(), [], []
         for model in (self.fast, self.eager):
             arguments = spoil(*self._arguments(requires_grad))

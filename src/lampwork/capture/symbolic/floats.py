@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lampwork import _torch
 from lampwork.capture.symbolic.numbers import Numbers
 
 _WIDE = (torch.float32, torch.float64)
@@ -18,8 +19,10 @@ def _scaled(operand: Any, factor: Any) -> Any:
 
 
 def _subtract(x: Any, y: Any, alpha: Any = 1) -> Any:
-    """Eager negates the factor and adds, which differs in the sign of a zero."""
-    return x - y if type(alpha) is int and alpha == 1 else x + y * -alpha
+    """Eager may negate the factor and add, which differs in the sign of a zero."""
+    if (type(alpha) is int and alpha == 1) or not _torch.negates_factor_as_given():
+        return x - _scaled(y, alpha)
+    return x + y * -alpha
 
 
 def _clamp(x: torch.Tensor, low: Any = None, high: Any = None) -> torch.Tensor:
