@@ -66,7 +66,7 @@ FAULTS = {
         "At infinity we give infinity. So does eager, but for its AVX-512 code on contiguous tensors, which gives NaN."
     ),
     **dict.fromkeys(
-        [f"nn.functional.conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)],
+        ["nn.functional.conv1d", "nn.functional.conv3d", "nn.functional.conv_transpose1d"],
         "In bfloat16 with AVX-512, eager spreads NaN from an infinity to results that it has no part in. We don't, "
         "nor does eager in float32.",
     ),
