@@ -1,5 +1,6 @@
 """The CTC loss and `embedding_bag`, with their gradients, over lengths that change."""
 
+import functools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import lampwork
+from lampwork.codegen.cpu.target import runnable_targets
 
 
 def follows(function, make, sizes=(5, 6, 7, 9, 12, 20)):
@@ -87,6 +89,45 @@ def test_bags_of_any_size(options, either_mode):
         return F.embedding_bag(indices, table, offsets, per_sample_weights=weights, **options) * 2
 
     follows(function, make)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("target", runnable_targets())
+def test_bags_of_any_width(dtype, target):
+    def function(tables, indices, offsets, weights, padding):
+        bags = functools.partial(F.embedding_bag, indices, offsets=offsets, mode="sum", padding_idx=padding)
+        return [(bags(table), bags(table, per_sample_weights=weights)) for table in tables]
+
+    def check(compiled, widths, padding):
+        tables = [torch.randn(50, width, dtype=dtype) for width in widths] + [torch.randn(7, 50, dtype=dtype).T]
+        tables[0][0] = math.nan  # which the padding must keep out
+        offsets = torch.tensor([0, 0, *sorted(torch.randint(900, (60,)).tolist()), 900])
+        arguments = tables, torch.randint(50, (900,)), offsets, torch.rand(900, dtype=dtype), padding
+        torch.testing.assert_close(compiled(*arguments), function(*arguments), equal_nan=True)
+
+    static, symbolic = (lampwork.compile(function, target=target, dynamic=dynamic) for dynamic in (False, True))
+    for _ in range(2):
+        check(static, (37, 1, 16, 128, 275), padding=0)
+    for width in (9, 5, 64, 131):
+        check(symbolic, [width], padding=None)
+    for compiled in (static, symbolic):
+        [version] = lampwork.versions(compiled)
+        assert version.calls and not version.torch_ops
+
+
+def test_bags_read_a_table_before_it_is_written(tmp_path):
+    def function(table, indices, offsets):
+        bags = F.embedding_bag(indices, table, offsets)
+        table.mul_(2)
+        return bags
+
+    def make():
+        return torch.randn(300, 40), torch.randint(300, (4000,)), torch.arange(0, 4000, 37)
+
+    lampwork.save(lampwork.precompile(function, make()), tmp_path / "bags.lamp")
+    ours = make()
+    theirs = [tensor.clone() for tensor in ours]
+    torch.testing.assert_close((lampwork.load(tmp_path / "bags.lamp")(*ours), ours), (function(*theirs), theirs))
 
 
 @pytest.mark.parametrize("mode", ["mean", "max"])

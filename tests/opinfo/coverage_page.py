@@ -54,8 +54,8 @@ The same comparison, on the first samples of every entry in a seeded order. Only
 are counted: a size that is fixed, or an operator that has nothing to freeze, makes none. A `symbolic` version is
 called with each size and each Python number changed in turn, to 0, 1, negative, huge and non-finite ones too, and
 `saved` is that version after a trip through a file. `budget` recomputes the operator in the backward pass, `autocast`
-is to bfloat16, and `frozen` takes the operands after the first for weights. `second` differentiates the gradients, which
-are taken inside the compiled call and outside it by turns.
+is to bfloat16, and `frozen` takes the operands after the first for weights. `second` differentiates the gradients,
+which are taken inside the compiled call and outside it by turns.
 
 | Kind | Type | Entries | Samples each, at most | Samples run | In such a version | Calls | Entries that disagree |
 |---|---|--:|--:|--:|--:|--:|--:|

@@ -78,9 +78,11 @@ FAULTS = {
         ["svd_lowrank", "pca_lowrank"],
         "Past the matrix's rank, rounding decides the sign of a singular vector.",
     ),
-    **dict.fromkeys(
-        ["nn.functional.embedding", "nn.functional.embedding_bag"],
-        "With `max_norm` and a bad index, eager rescales some rows and then raises. A saved file raises first.",
+    "nn.functional.embedding": (
+        "With `max_norm` and a bad index, eager rescales some rows and then raises. A saved file raises first."
+    ),
+    "nn.functional.embedding_bag": (
+        "As for `embedding`. And PyTorch runs a call whose offsets go backwards, and leaves some results uninitialised."
     ),
     "nn.functional.max_pool2d": "Eager refuses a uint8 plane of over 255 pixels. A symbolic version pools it.",
     **dict.fromkeys(

@@ -166,6 +166,8 @@ class _Evaluator:
                 order = np.argsort(args[0][..., ::-1] if descending else args[0], kind="stable")
                 order = args[0].shape[-1] - 1 - order[..., ::-1] if descending else order
                 return order[..., : self.shape(node.shape)[-1]]
+            case ir.RowSums():
+                return _row_sums(*args)
             case ir.Matmul():
                 return _wide(args[0]) @ _wide(args[1])
             case ir.Convolution() as op:
@@ -216,6 +218,13 @@ class _Evaluator:
         else:
             result[places] = updates.ravel()
         return result
+
+
+def _row_sums(table: Array, positions: Array, bounds: Array, weights: Array = 1) -> Array:
+    is_inside = (positions >= 0) & (positions < len(table))
+    rows = _wide(table)[np.where(is_inside, positions, 0)] * np.reshape(weights, (-1, 1))
+    rows, bounds = np.where(is_inside[:, None], rows, 0), bounds.clip(0, len(positions))
+    return np.stack([rows[start:stop].sum(0) for start, stop in itertools.pairwise(bounds)])
 
 
 def _convolve(op: ir.Convolution, image: Array, weight: Array, shape: tuple[int, ...]) -> Array:

@@ -141,6 +141,15 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
+class RowSums:
+    """Of `(table [rows, width], positions [entries], bounds [runs + 1])`: `[runs, width]`, in float32 or float64.
+
+    Run `i` is the sum of the rows at `positions[bounds[i]:bounds[i + 1]]`, each times its element of a fourth operand
+    `[entries]` if there is one. Bounds are clamped into the list, and a position outside the table adds nothing.
+    """
+
+
+@dataclass(frozen=True, slots=True)
 class Matmul:
     """`[*batch, m, k]` times `[*batch, k, n]`, in float32 or float64."""
 
@@ -242,7 +251,7 @@ class Final:
 
 Op: TypeAlias = (
     "Input | Fill | Iota | Map | Cast | View | Overlay | Concat | Gather | Scatter | Reduce | Scan"
-    " | Matmul | Convolution | Attention | Quantise | IntegerMatmul | Loop | Final | Order"
+    " | Matmul | Convolution | Attention | Quantise | IntegerMatmul | Loop | Final | Order | RowSums"
 )
 
 

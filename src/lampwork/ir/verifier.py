@@ -107,6 +107,13 @@ def _verify_node(node: Node) -> None:
             _expect(node.dtype is DType.int64 and not source.dtype.is_half, "has the wrong types")
             _expect(shape and len(shape) == len(source.shape) and shape[:-1] == source.shape[:-1], "has other rows")
             _expect(method != "sort" or shape == source.shape, "has the wrong shape")
+        case ir.RowSums(), (table, positions, bounds, *weights):
+            _verify_types(node, [table, *weights])
+            _expect(node.dtype in (DType.float32, DType.float64), "has the wrong type")
+            _expect(positions.dtype is bounds.dtype is DType.int64, "needs positions and bounds of int64")
+            _expect(len(table.shape) == 2 and len(positions.shape) == len(bounds.shape) == 1, "has the wrong ranks")
+            _expect([each.shape for each in weights] in ([], [positions.shape]), "needs a weight for each position")
+            _expect(shape == (bounds.shape[0] - 1, table.shape[1]), "has the wrong shape")
         case ir.Matmul(), (left, right):
             _verify_contraction(node)
             _expect(left.shape[:-1] == shape[:-1], "does not fit its left operand")

@@ -10,14 +10,14 @@ from typing import Any
 from lampwork.graph.normal_form import TensorSpec
 from lampwork.graph.shape_rules import ShapeEnv, shapes
 from lampwork.ir.dtypes import DType
-from lampwork.ir.graph import Iota, axes_of
-from lampwork.ir.index import Index, estimate, stride_along
+from lampwork.ir.graph import Input, Iota, RowSums, axes_of
+from lampwork.ir.index import Index, dense_strides, estimate, stride_along
 from lampwork.ir.scalar_ops import Combiner, identity_of
 from lampwork.lowering.indexing import checked, gather
 from lampwork.lowering.maths import maximum, minimum
 from lampwork.lowering.registry import Call, lowers
 from lampwork.lowering.scattering import is_on_cpu, scatter
-from lampwork.lowering.value import Value, arange, concat, constant, expect, iota, where
+from lampwork.lowering.value import Value, arange, concat, constant, expect, iota, make, where
 
 _SUM, _MEAN, _MAX = range(3)
 _LONGEST_RUN = 16
@@ -29,6 +29,7 @@ class _Bags:
     def __init__(self, call: Call, offsets: Value, bags: Index, entries: Index) -> None:
         expect(offsets.ndim == 1 and bags != 0 and entries != 0, "eager may raise")
         self.count, self._size = bags, _common_size(offsets, entries) if offsets.shape == (bags,) else None
+        self.bounds: Value | None = None  # of bags that differ in size
         if self._size is not None:
             self.of_entries = arange(bags).unsqueeze(1).expand((bags, self._size)).reshape((entries,))
             self.sizes = constant(self._size, DType.int64, (bags,))
@@ -36,8 +37,8 @@ class _Bags:
         offsets, end = offsets.to(DType.int64), constant(entries, DType.int64, (1,))
         if offsets.shape != (bags,):
             call.require(offsets.select(0, bags).eq(entries))
-        starts = offsets.slice(0, 0, bags)
-        self.sizes = concat([offsets, end], 0).slice(0, 1, bags) - starts
+        starts, self.bounds = offsets.slice(0, 0, bags), concat([offsets, end], 0).slice(0, 0, bags + 1)
+        self.sizes = self.bounds.slice(0, 1, bags) - starts
         call.require((self.sizes >= 0) & starts.select(0, 0).eq(0))
         self.of_entries, self._starts = _owners(starts, entries), starts
 
@@ -82,6 +83,11 @@ def _rows(table: Value, positions: Value) -> Value:
     return gather(table, shape, [positions.unsqueeze(-1), axes_of(shape)[-1]]).widen()
 
 
+def _lies_by_rows(table: Value) -> bool:
+    """`RowSums` would first copy the whole of any other table."""
+    return isinstance(op := table.node.op, Input) and op.strides == dense_strides(table.shape)
+
+
 @lowers("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(call: Call, table: Value, indices: Value, offsets: Value, *rest: Any) -> list[Value | None]:
     _, mode, _, weights, _, padding = rest
@@ -112,7 +118,12 @@ def embedding_bag(call: Call, table: Value, indices: Value, offsets: Value, *res
         is_filled, first = sizes.unsqueeze(1) > 0, bags.combine(places_of_top, "minimum")
         result, chosen = where(is_filled, top, 0), where(is_filled, gather(indices, call.shape, [first]), 0)
     else:
-        result = bags.combine(functools.partial(rows_or, 0), "add")
+        if bags.bounds is not None and _lies_by_rows(table):
+            positions = indices if padding == -1 else where(indices.ne(padding), indices, -1)
+            operands = [table, positions, bags.bounds] + ([] if weights is None else [weights])
+            result = make(RowSums(), operands, call.shape, table.dtype)
+        else:
+            result = bags.combine(functools.partial(rows_or, 0), "add")
         result = result / maximum(sizes, 1).to(result.dtype).unsqueeze(1) if mode == _MEAN else result
         chosen = sizes
 

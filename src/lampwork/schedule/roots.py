@@ -19,6 +19,7 @@ _ALWAYS_ROOTS = (
     ir.Reduce,
     ir.Scan,
     ir.Order,
+    ir.RowSums,
     ir.Scatter,
     ir.Matmul,
     ir.Convolution,

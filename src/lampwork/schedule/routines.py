@@ -59,6 +59,13 @@ def ordering(op: ir.Order, source: Buffer, result: Buffer) -> RoutineGroup:
     )
 
 
+def row_sums(operands: Sequence[Buffer], result: Buffer) -> RoutineGroup:
+    """All buffers are row-major."""
+    (rows, width), [entries], runs = operands[0].shape, operands[1].shape, result.shape[0]
+    routine, work = Routine("row_sums", (rows, width, entries, runs)), (entries + runs) * (width + 16) * 4
+    return RoutineGroup((), [], sealed=True, routine=routine, operands=operands, result=result, work=work)
+
+
 def suits_a_library(node: ir.Node) -> bool:
     sides = [*node.shape[-2:], node.args[0].shape[-1]]
     sizes = [*map(typical, sides)]

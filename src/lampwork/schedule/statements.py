@@ -49,7 +49,7 @@ from lampwork.schedule.groups import Gate, Group, Work
 from lampwork.schedule.integers import integer_product, quantised_strides
 from lampwork.schedule.machine import Machine
 from lampwork.schedule.repeats import LoopGroup, dense_like
-from lampwork.schedule.routines import library_product, ordering, suits_a_library
+from lampwork.schedule.routines import library_product, ordering, row_sums, suits_a_library
 from lampwork.schedule.subscripts import at, guarded, moving, named_axes
 from lampwork.schedule.updates import base_of, plan_updates
 
@@ -126,7 +126,7 @@ class _Writer:
     def _compute(self, node: ir.Node, buffer: Buffer) -> Buffer:
         if isinstance(node.op, ir.Scatter) or node in self._updates.windows:
             return self._update(node, buffer)
-        if isinstance(node.op, ir.Order) or self._goes_to_library(node):
+        if isinstance(node.op, ir.Order | ir.RowSums) or self._goes_to_library(node):
             return self._routine(node, buffer)
         self._note(node)
         match node.op:
@@ -159,6 +159,8 @@ class _Writer:
         result.strides = strides
         if isinstance(node.op, ir.Order):
             group = ordering(node.op, self._dense(node.args[0]), result)
+        elif isinstance(node.op, ir.RowSums):
+            group = row_sums([*map(self._dense, node.args)], result)
         else:
             group = library_product(node, self._read, self._dense, result)
         self._note(node)

@@ -20,6 +20,7 @@ from lampwork.codegen.cpu.loop_kernel import emit_loops
 from lampwork.codegen.cpu.product import emit_product
 from lampwork.codegen.cpu.protocol import BERNOULLI
 from lampwork.codegen.cpu.quantiser import QUANTISE_PREFIX, emit_quantise
+from lampwork.codegen.cpu.row_sums import emit_row_sums
 from lampwork.codegen.cpu.sorting import SORTING_PREFIX, emit_ordering, emit_sorting
 from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.tasks import COUNT_GROUPS, emit_count_groups
@@ -40,6 +41,7 @@ from lampwork.ir.loops import (
 )
 
 _SUPPORT = {**LAUNCHER_FUNCTIONS, TRANSPOSE: emit_transpose, COUNT_GROUPS: emit_count_groups, BERNOULLI: emit_bernoulli}
+_ROUTINES = {"sgemm": emit_library_product, "row_sums": emit_row_sums}
 
 
 def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
@@ -66,7 +68,7 @@ def _emit_body(frame: Frame, kernel: Kernel) -> None:
         case Depthwise():
             emit_depthwise(frame, kernel.core)
         case None if kernel.routine:
-            (emit_library_product if kernel.routine.name == "sgemm" else emit_ordering)(frame, kernel.routine)
+            _ROUTINES.get(kernel.routine.name, emit_ordering)(frame, kernel.routine)
         case _:
             emit_loops(frame)
 

@@ -23,6 +23,8 @@ def refusal(node: ir.Node) -> str | None:
         return "a GPU's kernels are not launched in loops"
     if isinstance(node.op, ir.Order):
         return f"{LEFT_TO_A_LIBRARY} PyTorch's sorting kernels"
+    if isinstance(node.op, ir.RowSums):
+        return f"{LEFT_TO_A_LIBRARY} PyTorch's kernel for bags"
     if isinstance(node.op, ir.Quantise | ir.IntegerMatmul):
         return "only a CPU multiplies in integers"
     if isinstance(node.op, ir.Scatter) and node.op.combiner and node.dtype not in _ATOMIC.get(node.op.combiner, ()):

@@ -27,6 +27,8 @@ def refuses(node: ir.Node) -> str | None:
         return "loops are not exported to ONNX"
     if isinstance(node.op, ir.Order):
         return "ONNX orders NaN and equal elements otherwise"
+    if isinstance(node.op, ir.RowSums):
+        return "ONNX has no sum over runs of any length"
     if isinstance(node.op, ir.Scan) and node.op.combiner != "add":
         return "ONNX has no such running reduction"
     if isinstance(node.op, ir.Reduce) and node.op.combiner == "mul" and not node.dtype.is_float:
