@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
@@ -101,6 +103,13 @@ pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
 top_saving_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
 run_backward = torch.autograd.graph._engine_run_backward
 _AUTOGRAD_KEYS = [getattr(DispatchKey, key) for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")]
+
+
+def current_checkpoint() -> Any:
+    """Its first run's hooks hold it, and its second run's refer to it weakly."""
+    held = [cell.cell_contents for cell in inspect.unwrap(top_saving_hooks()[0]).__closure__]
+    held = [thing() if isinstance(thing, weakref.ref) else thing for thing in held]
+    return next(thing for thing in held if hasattr(thing, "recompute_fn"))
 
 
 @contextlib.contextmanager

@@ -17,10 +17,10 @@ from lampwork.building.request import Request
 from lampwork.capture.interpreter import attributes
 from lampwork.capture.interpreter.machine import Interpreter
 from lampwork.capture.interpreter.models import model
+from lampwork.dispatch.capturing import NESTED_MODELS
 from lampwork.dispatch.dispatcher import Dispatcher
 from lampwork.dispatch.forwarding import class_forward_of as class_forward_of  # stored pickles name it here
 from lampwork.dispatch.forwarding import signed_as
-from lampwork.dispatch.misses import NESTED_MODELS
 
 alive: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 

@@ -11,8 +11,9 @@ from lampwork.building.request import Request
 from lampwork.capture import tensor_guards
 from lampwork.capture.interpreter.resuming import CALLER, POINT, Saved
 from lampwork.capture.interpreter.unwatched import Returned, make_for_real, throw_into
+from lampwork.dispatch.capturing import Again, Made, Outcome, Suspended
 from lampwork.dispatch.idling import IdleStreak
-from lampwork.dispatch.misses import Again, Made, Misses, Outcome, Suspended
+from lampwork.dispatch.misses import Misses
 from lampwork.dispatch.native import NativeVersion
 from lampwork.dispatch.segments import Segment
 from lampwork.dispatch.stance import current_stance

@@ -5,122 +5,54 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-import sys
-import time
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
 from lampwork import logs
-from lampwork.building.programs import report_internal_error
-from lampwork.building.request import Request
-from lampwork.building.training import is_inspected, watching_within_budget
-from lampwork.building.version import Version
 from lampwork.capture import tensor_guards
-from lampwork.capture.domain import as_written
 from lampwork.capture.interpreter import SUPPORTED, loops
-from lampwork.capture.interpreter.cuts import Site, Unproved
-from lampwork.capture.interpreter.frames import Code
-from lampwork.capture.interpreter.generators import GeneratorServer
-from lampwork.capture.interpreter.models import Model
-from lampwork.capture.interpreter.resuming import ResumePoint, Saved, is_handling_an_error
+from lampwork.capture.interpreter.cuts import Site
+from lampwork.capture.interpreter.resuming import Saved, is_handling_an_error
 from lampwork.capture.interpreter.unwatched import Returned, finish_frame, throw_into
-from lampwork.capture.origins import is_library_file
-from lampwork.capture.recording import Capture, Recording
 from lampwork.capture.symbolic.history import CaptureOptions
 from lampwork.capture.trace import Inexpressible, Underivable
 from lampwork.dispatch import policy, under_checkpoints
-from lampwork.dispatch.foresight import sizes_will_change
+from lampwork.dispatch.capturing import FOR_HOT_SIZES, STATIC_FIRST, Again, Capturing, Made, Outcome, Suspended
 from lampwork.dispatch.forwarding import callee_of
+from lampwork.dispatch.holdings import Call
 from lampwork.dispatch.native import HOT, NativeVersion
 from lampwork.dispatch.policy import Action
 from lampwork.dispatch.segments import Segment
 from lampwork.dispatch.stance import on_miss_by_stance
 from lampwork.dispatch.stopping import Stopped
 from lampwork.dispatch.table import VersionTable, key_of
-from lampwork.errors import CheckFailed, CompilerError, GraphBreakError, LampworkWarning, MissError, SettingsError
+from lampwork.errors import CompilerError, MissError, SettingsError
 from lampwork.runtime import background, forks
-from lampwork.runtime.collector import collecting_rarely
-from lampwork.runtime.costs import Costs
 
 if TYPE_CHECKING:
     from lampwork.dynamo.route import DynamoRoute
 
-NESTED_MODELS: dict[int, Model] = {}
-_STATIC_FIRST = 2  # calls that make versions, before what differs between those becomes symbolic
-_STATIC_IN_A_CALL = 8  # at a resume point, where layers of several sizes take turns
 _COMPILING = ("compile", "background")
 _IN_BACKGROUND = "a version was being made in the background"
-_HOT = "these sizes are frequent enough for a static version"
 # Libraries keep their state in globals while `is_compiling()`, so one thread captures at a time. A thread that has
 # waited this long may hold a lock that the capture needs, so it runs its call in PyTorch.
 _PATIENCE_SECONDS = 60
 _capturing = forks.new_lock()
 
-
-class Suspended(NamedTuple):
-    box: list[Saved]  # to be emptied, so that only one variable holds the frames
-    is_before_real_step: bool
-
-
-class Again:
-    """The table has changed, so it is worth another look."""
-
-
-Outcome: TypeAlias = Returned | Suspended | Again
-Call: TypeAlias = tuple[Any, tuple[Any, ...], dict[str, Any]]  # as guards take it: a resumed one has its frames twice
-Made: TypeAlias = dict[Segment, list[NativeVersion]]  # by the call that is running
 Stops: TypeAlias = list[tuple[NativeVersion, Stopped]]
 
 
-class Misses:
-    """All the versions of one callable, and the making of them."""
-
-    def __init__(self, function: Callable[..., Any], request: Request, signed: object) -> None:
-        self.function, self.request, self.signed = function, request, signed
-        self.is_precompiling = False
-        self.backups: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # see `CaptureOptions.backups`
-        self.reset()
-
+class Misses(Capturing):
     def reset(self) -> None:
-        self.records: list[Version] = []
-        self.costs = Costs()  # without the time that is in `records`
-        self.entry = Segment(None)
-        self.segments = [self.entry]
-        self.captures = 0
+        super().reset()
         self.dynamo: dict[bool | None, DynamoRoute] = {}  # by the `dynamic` that it was given
         self.must_set_up = False  # precompile undid a first call that only PyTorch can make
-        self._codes: dict[int, Code] = {}
-        self.generator_server = GeneratorServer(self.resume)
-        self._carried: dict[Any, list[int]] = {}  # see `CaptureOptions.carried`
-        self._marks: list[str] = []  # why each of the cuts that a lost capture taught
-        self._second_chances = 2
-        self._has_warned = False
         self._regions: under_checkpoints.Regions | None = None
         self._rehearsal: background.Job[None] | None = None
         self._unrehearsable: set[bool] = set()  # the grad modes in which a call must be watched as it is made
-        self._latest_key: tuple[Any, ...] = ()  # of the arguments of a call that didn't wait for a version
-        self._for_dynamo: dict[bool, tuple[str, bool | None]] = {}  # by grad mode, why, and with what `dynamic`
-        if self.request.is_for_another_compiler and (self.request.dynamic or self.request.ranges):
-            reason = "another back end needs Dynamo's symbols for dynamic sizes"
-            self._for_dynamo = dict.fromkeys((False, True), (reason, True))
-
-    def resume(self, box: list[Saved]) -> Any:
-        """Serves the rest of a call."""
-        raise NotImplementedError
-
-    def segment_at(self, point: ResumePoint) -> Segment:
-        self.segments.append(segment := Segment(point))
-        point.versions = segment
-        return segment
-
-    def obstacles(self) -> list[str]:
-        """Why some calls aren't one program."""
-        cuts = [str(native.cut) for native in self.entry.table.versions if native.cut is not None]
-        return [*cuts, *self._marks, *self.entry.obstacles.values(), *(why for why, _ in self._for_dynamo.values())]
 
     def miss(self, segment: Segment, tried: VersionTable, stops: Stops, call: Call, made: Made) -> Outcome:
         """`stops` are the versions whose guards held, but whose programs stopped."""
@@ -188,7 +120,7 @@ class Misses:
             with suppress(background.Abandoned):
                 job.result()
         # Versions that never serve may have been guarded on something of the job's thread.
-        if torch.is_grad_enabled() in self._unrehearsable or segment.unused() > _STATIC_FIRST:
+        if torch.is_grad_enabled() in self._unrehearsable or segment.unused() > STATIC_FIRST:
             return None
         again = functools.partial(self._rehearse, segment, tried, stops, (call[0], *snapshot(call[1:])))
         outcome = self._in_pytorch(segment, call, _IN_BACKGROUND)
@@ -302,19 +234,6 @@ class Misses:
             sites = [site for site in fixed[0] if len({each.get(site) for each in fixed} - {None}) == len(fixed) > 1]
         return next((site for site in sites if site and not (site.is_marked() or site.at in site.code.loops)), None)
 
-    def _place(self, segment: Segment) -> str:
-        if segment.point is not None:
-            return f"at {segment.point.place()}"
-        code = getattr(self.signed, "__code__", None) or getattr(
-            getattr(self.signed, "forward", None), "__code__", None
-        )
-        return f"in {code.co_filename}:{code.co_firstlineno}" if code else "at its start"
-
-    def _warn_once(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(message, LampworkWarning, stacklevel=_level_of_user())
-
     def _in_pytorch(self, segment: Segment, call: Call, why: str) -> Outcome:
         """From a resume point, only as far as the end of the function that it lies in."""
         function, args, kwargs = call
@@ -330,11 +249,11 @@ class Misses:
             with ExitStack() as held:
                 if self._on_miss() == "compile" and lock.acquire(blocking=False):
                     held.callback(lock.release)
-                    logs.recompiles.info("%s: %s", self._name(), _HOT)
+                    logs.recompiles.info("%s: %s", self._name(), FOR_HOT_SIZES)
                     static = CaptureOptions(
                         allows_symbols=False, runs_loops=self.request.runs_loops, freezes=self.request.settings.freeze
                     )
-                    return self._capture(segment, _HOT, static, held, call, made)
+                    return self._capture(segment, FOR_HOT_SIZES, static, held, call, made)
         else:
             symbolic.looks_for_hot_sizes = False
         return Again()
@@ -350,12 +269,6 @@ class Misses:
                     self._leave_to_pytorch(segment, segment.kind_of_call(*call[1:]), str(obstacle))
         return Again()
 
-    def _leave_to_pytorch(self, segment: Segment, kind_of_call: Any, reason: str) -> None:
-        logs.graph_breaks.info(
-            "%s: what no version serves %s runs in PyTorch, as %s", self._name(), self._place(segment), reason
-        )
-        segment.obstacles[kind_of_call] = reason
-
     def leave_to_cpython(self, loop: loops.Loop) -> None:
         if self.is_precompiling or self._on_miss() not in _COMPILING:
             return
@@ -363,26 +276,6 @@ class Misses:
             loop.leave_to_cpython()
             for segment in self.segments:
                 self._drop_each(segment, lambda native: loop in (native.idle_loops or ()))
-
-    def _drop(self, segment: Segment, native: NativeVersion) -> None:
-        self._replace_table(segment, [other for other in segment.table.versions if other is not native])
-        self.records.remove(native.record)
-        self.costs.stalled += native.record.compile_seconds * native.record.has_stalled_calls
-
-    def _drop_each(self, segment: Segment, is_useless: Callable[[NativeVersion], bool]) -> None:
-        for native in filter(is_useless, segment.removable()):
-            self._drop(segment, native)
-
-    def _replace_table(self, segment: Segment, versions: list[NativeVersion]) -> None:
-        replaced = segment.table.versions
-        segment.holds(versions)
-        for other in self.segments if segment.point is not None else ():
-            for native in other.table.versions:
-                if native.successor in replaced:
-                    native.successor = None
-
-    def _on_miss(self) -> str:
-        return "compile" if self.is_precompiling else on_miss_by_stance() or self.request.settings.on_miss
 
     def _refuse(self, segment: Segment, reason: str | None, call: Call) -> Outcome:
         # The clauses that an error passes through have no versions, and another error would only hide it.
@@ -404,152 +297,6 @@ class Misses:
             logs.recompiles.info("%s: a call runs in PyTorch, as no version serves it: %s", self._name(), reason)
         return self._in_pytorch(segment, call, "no version served, and on_miss or the stance forbids compiling")
 
-    def _name(self) -> str:
-        return getattr(self.signed, "__qualname__", type(self.signed).__name__)
-
-    def _nearest(self, segment: Segment, call: Call) -> NativeVersion:
-        return segment.table.nearest(*call[1:]) if segment.point is None else segment.table.versions[0]
-
-    def _explain(self, segment: Segment, call: Call) -> str:
-        if not segment.table.versions:
-            return "first call" if segment.point is None else f"resumes at {segment.point.place()}"
-        return self._nearest(segment, call).explain(*call) or "the state that the call reads changed"
-
-    def _options(self, segment: Segment, made: Made) -> CaptureOptions:
-        request, is_resumed = self.request, segment.point is not None
-        recent = len(made.get(segment, ()))
-        static_first = 1 if background.is_in_job() else _STATIC_FIRST  # there, each takes many calls' time
-        has_had_its_static_versions = segment.rounds - bool(recent) >= static_first or recent >= _STATIC_IN_A_CALL
-        is_foreseen = request.dynamic is None and not request.ranges and sizes_will_change.get()
-        follows_sizes = is_foreseen or request.dynamic
-        if follows_sizes is None:
-            follows_sizes = (has_had_its_static_versions and not self.is_precompiling) or (
-                is_resumed and bool(request.ranges)
-            )
-        if not made:
-            self._carried = {}
-        return CaptureOptions(
-            segment.history,
-            allows_symbols=not request.is_for_another_compiler,
-            follows_numbers=follows_sizes or segment.evictions > 0 or is_resumed or segment.unused() >= _STATIC_FIRST,
-            follows_sizes=follows_sizes,
-            follows_state=self.is_precompiling and request.dynamic is not False,
-            frees_arguments=bool(request.dynamic) or is_foreseen,
-            follows_data=not request.is_for_another_compiler,
-            marked=request.ranges,
-            carried=self._carried,
-            runs_loops=request.runs_loops,
-            freezes=request.settings.freeze,
-            backups=self.backups,
-        )
-
-    def _capture(
-        self,
-        segment: Segment,
-        reason: str,
-        options: CaptureOptions,
-        held: ExitStack,
-        call: Call,
-        made: Made,
-        kind: type[Capture] = Capture,
-    ) -> Outcome:
-        started, grad_mode, result = time.perf_counter(), torch.is_grad_enabled(), None
-        function, args, kwargs = call
-        key = key_of(args, kwargs) if segment.point is None else ()
-        kind_of_call = segment.kind_of_call(args, kwargs)
-        self.captures += 1
-        held.enter_context(collecting_rarely())
-        held.enter_context(forks.postponed(2))  # for its imports; the user's code may be waiting for the fork
-        # On giving up it lets go of all this, as unseen code may run for long, or wait for a thread that must capture.
-        capture = kind(NESTED_MODELS, held.close, options, self._codes)
-        if not self.request.fullgraph:
-            has_versions = bool(segment.table.versions)
-            capture.allow_cuts(
-                is_patient=self._second_chances > 0,
-                by_choice=not self.is_precompiling,
-                seeks_suspects=has_versions,
-                server=self.generator_server,
-            )
-        try:
-            with watching_within_budget(self.request):
-                result = capture.watch_again(args) if segment.point else capture.watch(function, self.signed, *call[1:])
-            try:
-                found = capture.conclude(result)
-            except Exception as error:
-                report_internal_error(error, "capture", fatal=self.request.fullgraph)
-                found = Unproved(f"the capture failed with {type(error).__name__}", "", 0, False)
-            inputs = capture.inputs
-        finally:
-            result = capture.release(result)
-        if isinstance(found, Unproved):
-            self.costs.stalled += time.perf_counter() - started
-            self._note_lost(segment, found, kind_of_call, has_learnt=capture.has_learnt)
-        elif found.gradients is not None and self.request.backend is not None:
-            self._for_dynamo[grad_mode] = "another back end makes its own backward pass", self.request.dynamic
-            if segment.point is not None:  # the next call must miss at its entry
-                self._drop_each(self.entry, lambda native: native.cut is not None)
-        else:
-            seconds = time.perf_counter() - started
-            record = Version(reason, "native", found.is_symbolic, compile_seconds=seconds, shapes=found.shapes)
-            self._add(segment, found, record, key, inputs, call, made)
-        return Suspended([result], capture.is_before_real_step) if capture.is_suspended else Returned(result)
-
-    def _add(
-        self,
-        segment: Segment,
-        recording: Recording,
-        record: Version,
-        key: tuple[Any, ...],
-        inputs: list[Any],
-        call: Call,
-        made: Made,
-    ) -> None:
-        request = self.request
-        record.resumes_at = segment.point.place() if segment.point else ""
-        native = NativeVersion(recording, request, record, key)
-        if native.cut is not None:
-            logs.graph_breaks.info("%s is cut, as %s", self._name(), native.cut)
-        native.is_precompiled = self.is_precompiling
-        record.builds_in_background = self._on_miss() == "background"
-        record.has_stalled_calls = not background.is_in_job()
-        chose_symbols = request.dynamic is None and not request.ranges and segment.rounds >= _STATIC_FIRST
-        native.looks_for_hot_sizes = record.dynamic and chose_symbols and request.settings.on_miss == "compile"
-        # A part of a call is built when it is next needed, which is in the modes that it started in.
-        if segment.point is None and native.cut is None and not recording.changes_modes:
-            is_wanted_now = self.is_precompiling or record.reason is _HOT or request.settings.require_full_compilation
-            is_wanted_now |= is_inspected(request.settings)
-            is_wanted_now |= record.dynamic and sizes_will_change.get()
-            has_moved_on = background.is_in_job() and not record.dynamic and key != self._latest_key
-            is_doubtful = has_moved_on or segment.unused() >= policy.MOST_UNUSED - 1
-            # A call that changed what it read, by counting or by setting something up, may never be seen again.
-            # One that needs gradients is built by its next call, when eager's saved tensors have been freed.
-            if is_wanted_now or not (is_doubtful or native.needs_gradients or native.check(*call) is None):
-                with suppress(CheckFailed):
-                    native.build(inputs)
-        if segment not in self.segments:  # `reset` came in between
-            return
-        (recent := made.setdefault(segment, [])).append(native)
-        segment.rounds += len(recent) == 1
-        segment.kinds = max(segment.kinds, len(recent))
-        self._replace_table(segment, [native, *segment.table.versions])
-        self.records.append(record)
-
-    def _note_lost(self, segment: Segment, unproved: Unproved, kind_of_call: Any, *, has_learnt: bool) -> None:
-        reason = as_written(str(unproved))
-        if has_learnt:
-            logs.graph_breaks.info("%s will be cut from its next call on, as %s", self._name(), reason)
-            self._marks.append(reason)
-        elif unproved.may_pass and self._second_chances:
-            self._second_chances -= 1
-            logs.graph_breaks.info("a call ran in PyTorch, as %s; the next will be watched again", reason)
-        elif self.request.fullgraph:
-            raise GraphBreakError(
-                f"fullgraph=True, but this call can't be one graph: {reason}. "
-                "Move that code out of the compiled function, or drop fullgraph=True."
-            )
-        else:
-            self._leave_to_pytorch(segment, kind_of_call, reason)
-
     def through_dynamo(self, reason: str, dynamic: bool | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Only ever for another back end."""
         if (route := self.dynamo.get(dynamic)) is None:
@@ -570,11 +317,3 @@ def _outcome(state: Saved | Returned) -> Outcome:
 
 def _failed_check(stops: Stops) -> str | None:
     return f"{stops[0][0].checks[stops[0][1].label]}, and isn't now" if stops else None  # type: ignore[index]
-
-
-def _level_of_user() -> int:
-    """As `warnings.warn` counts, from the caller of this."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and is_library_file(frame.f_code.co_filename):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -20,10 +20,10 @@ from lampwork.building.request import Request
 from lampwork.capture.interpreter import attributes
 from lampwork.capture.interpreter.machine import Interpreter
 from lampwork.capture.interpreter.models import model
+from lampwork.dispatch.capturing import NESTED_MODELS
 from lampwork.dispatch.compiled import CompiledFunction
 from lampwork.dispatch.generation import loops_of
 from lampwork.dispatch.method_code import Usage, is_called_at_once, is_pytorchs, usage_of
-from lampwork.dispatch.misses import NESTED_MODELS
 from lampwork.runtime import forks
 
 _DETOUR = _torch.MODULE_CALL_OVERRIDE

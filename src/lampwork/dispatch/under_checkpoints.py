@@ -8,7 +8,6 @@ that turns out to have effects must run exactly twice, so from then on it is lef
 from __future__ import annotations
 
 import contextlib
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -44,22 +43,15 @@ class Regions:
         return checkpoints.has_effects[self._region]
 
     def is_left_to_checkpoint(self) -> bool:
-        return self.has_effects and _current_checkpoint() not in self._hidden_from
+        return self.has_effects and _torch.current_checkpoint() not in self._hidden_from
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._hidden_from.add(_current_checkpoint())
+        self._hidden_from.add(_torch.current_checkpoint())
         with _outside_regions():
             result = self._function(*args, **kwargs) if self.has_effects else self._serve(args, kwargs)
         if self.has_effects:
             _have_run_again(result)
         return result
-
-
-def _current_checkpoint() -> Any:
-    """Its first run's hooks hold it, and its second run's refer to it weakly."""
-    held = [cell.cell_contents for cell in inspect.unwrap(_torch.top_saving_hooks()[0]).__closure__]
-    held = [thing() if isinstance(thing, weakref.ref) else thing for thing in held]
-    return next(thing for thing in held if hasattr(thing, "recompute_fn"))
 
 
 def _have_run_again(result: Any) -> None:
