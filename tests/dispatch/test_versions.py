@@ -217,3 +217,30 @@ def test_a_forked_worker_serves_without_compiling():
     os.waitpid(child, 0)
     torch.testing.assert_close(torch.tensor(values), model(x))
     assert calls == 1
+
+
+def test_a_version_that_keeps_stopping_is_tried_last():
+    runs = []
+
+    @torch.library.custom_op("test_versions::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        runs.append(1)
+        return x + 1
+
+    def function(x):
+        y = counted(x) * 2
+        return y.sin() if y.sum() > 0 else y.cos()
+
+    def runs_in_a_call(sign):
+        x, before = (torch.rand(8) + 2) * sign, len(runs)
+        result, count = compiled(x), len(runs) - before
+        torch.testing.assert_close(result, function(x))
+        return count
+
+    compiled = lampwork.compile(function)
+    for sign in (1, 1, -1, -1):
+        runs_in_a_call(sign)
+    assert [runs_in_a_call(1) for _ in range(5)] == [2, 2, 1, 1, 1]
+    assert [runs_in_a_call(sign) for sign in (-1, 1, 1)] == [2, 1, 1]  # one odd call changes nothing
+    assert [runs_in_a_call(-1) for _ in range(4)] == [2, 2, 1, 1]
+    assert [version.calls > 4 for version in lampwork.versions(compiled)] == [True, True]

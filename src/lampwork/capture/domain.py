@@ -414,7 +414,8 @@ _shared_origin = functools.lru_cache(maxsize=256)(Origin)
 
 
 def as_written(text: str) -> str:
-    """Spells the entries of a module's tables as the attributes that users know them as."""
+    """Spells PyTorch's functions, and the entries of a module's tables, as users know them."""
+    text = text.replace("_VariableFunctionsClass.", "torch.")
     return _MODULE_TABLE.sub(lambda entry: f"[{entry[1]}]" if entry[1].isdigit() else f".{entry[1]}", text)
 
 

@@ -45,6 +45,8 @@ class Dispatcher(Misses):
             if found is not None:
                 result = native.run(*found)
                 if type(result) is not Stopped:
+                    if stops:
+                        self.set_back(stops)
                     if native.cut is None:
                         return result
                     result = [result]

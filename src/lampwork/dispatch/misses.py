@@ -99,6 +99,20 @@ class Misses(Capturing):
             segment.pause -= 1
         return self._in_pytorch(segment, call, self._why_not_compiled(segment, call))
 
+    def set_back(self, stops: Stops) -> None:
+        """Another version has served after these stopped. Those that have now wasted two runs in a row go last."""
+        stale = [native for native, _ in stops if native.calls_at_last_stop == native.record.calls]
+        for native, _ in stops:
+            native.calls_at_last_stop = native.record.calls
+        if stale and (lock := _capturing).acquire(blocking=False):
+            with ExitStack() as held:
+                held.callback(lock.release)
+                versions = self.entry.table.versions
+                last = 1 + max([native.setback for native in versions], default=0)
+                for native in stale:
+                    native.setback = last
+                self.entry.holds(versions)
+
     def _sibling(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A dispatcher whose versions are listed with these."""
         sibling: Any = type(self)(function, self.request, self.signed)

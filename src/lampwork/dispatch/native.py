@@ -49,6 +49,8 @@ class NativeVersion:
         ends = ((self.cut.reason, Origin(self.cut.file, self.cut.line)),) if self.cut else ()
         record.provenance = Provenance(recording.graph, recording.input_names, recording.list_guards, graph_breaks=ends)
         self.calls_at_last_eviction = 0
+        self.calls_at_last_stop = -1
+        self.setback = 0  # versions are tried in the order of this
         self.needs_gradients = recording.gradients is not None
         self.obstacle: Inexpressible | None = None  # why it turned out, when built, that it can serve no call
         self.is_spoiled = False  # by an interrupt while it was being built

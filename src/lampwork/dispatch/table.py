@@ -48,7 +48,7 @@ class VersionTable:
             if not version.record.dynamic:
                 static.setdefault(version.key, []).append(version)
         hinted = [version for key, group in static.items() if _Inner in map(type, key) for version in group]
-        self._others = (*symbolic, *hinted)
+        self._others = _in_order([], symbolic, hinted)
         self._by_key = {key: _in_order(group, symbolic, hinted) for key, group in static.items()}
         every_static = [version for group in static.values() for version in group]
         self.few = _in_order(every_static, symbolic) if len(self.versions) <= _FEW else ()
@@ -71,4 +71,5 @@ def _in_order(
     static: list[NativeVersion], symbolic: list[NativeVersion], others: Iterable[NativeVersion] = ()
 ) -> tuple[NativeVersion, ...]:
     """A static version is the fastest, but isn't worth building for a call that a symbolic one can serve."""
-    return tuple(dict.fromkeys([*(version for version in static if version.is_built), *symbolic, *static, *others]))
+    versions = dict.fromkeys([*(version for version in static if version.is_built), *symbolic, *static, *others])
+    return tuple(sorted(versions, key=lambda version: version.setback))
