@@ -63,6 +63,8 @@ FITS = [
         lambda r: (mp.cos(r) - 1) / r**2, lambda r: r**2 / mp.cos(r), squared=True),
     Fit("ATAN", "atan(r) = r + r^3 P(r^2)", {32: 8}, (0, 1),
         lambda r: (mp.atan(r) - r) / r**3, lambda r: r**3 / mp.atan(r), squared=True),
+    Fit("ATAN_SMALL", "atan(r) = r + r^3 P(r^2) up to a half", {64: 13}, (0, 0.5),
+        lambda r: (mp.atan(r) - r) / r**3, lambda r: r**3 / mp.atan(r), squared=True),
     Fit("ERF_ODDS", "erf(x) = y / sqrt(1 + y^2), where y = x P(x^2)", {32: 9}, (0, 4),
         erf_odds, lambda x: (1 - mp.erf(x) ** 2) / erf_odds(x), squared=True),
     Fit("ERF_SMALL", "erf(x) = x + x P(x^2) below 1", {64: 12}, (0, 1),

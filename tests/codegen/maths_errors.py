@@ -31,8 +31,8 @@ def compiled(name, bits, target, lanes=8):
 
 
 def in_float64(name, *arrays):
-    if name in ("sinh", "cosh", "log1p"):  # PyTorch's overflow early, or lose the smallest denormal
-        return getattr(np, name)(arrays[0].astype(np.float64))
+    if name in ("sinh", "cosh", "log1p", "fmod"):  # PyTorch's overflow early, or lose the smallest denormal
+        return getattr(np, name)(*[array.astype(np.float64) for array in arrays])
     function = getattr(torch, name.removesuffix("_of_nonpositive"))
     return function(*[torch.from_numpy(array).double() for array in arrays]).numpy()
 
@@ -46,7 +46,8 @@ def exact_results(name, *arrays):
     low, function = np.zeros_like(high), PRECISE.get(name) or getattr(mpmath, name)
     with mpmath.workprec(100):
         for i in np.flatnonzero(np.isfinite(high) & np.isfinite(arrays[0]) & (high != 0)):
-            low[i] = function(mpmath.mpf(float(arrays[0][i]))) - float(high[i])
+            arguments = [mpmath.mpf(float(array[i])) for array in arrays]
+            low[i] = function(*arguments) - float(high[i]) if all(arguments) and name != "fmod" else 0
     return high, low
 
 
@@ -125,7 +126,7 @@ def main():
             if options.bits not in (None, bits):
                 continue
             functions = {t: compiled(name, bits, target_named(t)) for t in options.target or runnable_targets()}
-            worst = dict.fromkeys(functions, (0.5, ()))
+            worst = dict.fromkeys(functions, (min(bound, 0.5), ()))
             for arrays in long_run(name, bits, options.middle, *options.part):
                 exact = exact_results(name, *arrays)
                 for target, function in functions.items():

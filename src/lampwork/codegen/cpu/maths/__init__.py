@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lampwork.codegen.cpu.maths import angles, error_function, exponential, logarithm, trigonometric, widened
+from lampwork.codegen.cpu.maths import (
+    angles,
+    error_function,
+    exponential,
+    gamma,
+    hyperbolic,
+    logarithm,
+    remainder,
+    trigonometric,
+    widened,
+)
 from lampwork.codegen.cpu.maths.exponential import exp_of_nonpositive
 from lampwork.codegen.cpu.maths.floats import from_library
 from lampwork.codegen.cpu.values import Register
@@ -33,17 +43,19 @@ FUNCTIONS = {
     "sin": Function(trigonometric.sin, {32: 2, 64: 2.5}),
     "cos": Function(trigonometric.cos, {32: 2, 64: 2.5}),
     "tan": Function(trigonometric.tan, {32: 4, 64: 4.5}),
-    "asin": Function(angles.asin, {32: 3}),
-    "acos": Function(angles.acos, {32: 3}),
-    "atan": Function(angles.atan, {32: 2}),
-    "atan2": Function(angles.atan2, {32: 2.5}),
-    "sinh": Function(widened.sinh, {32: 0.501}),
-    "cosh": Function(widened.cosh, {32: 0.501}),
-    "asinh": Function(widened.asinh, {32: 0.501}),
-    "acosh": Function(widened.acosh, {32: 0.501}),
-    "atanh": Function(widened.atanh, {32: 0.501}),
+    "asin": Function(angles.asin, {32: 3, 64: 3.5}),
+    "acos": Function(angles.acos, {32: 3, 64: 3}),
+    "atan": Function(angles.atan, {32: 2, 64: 2.5}),
+    "atan2": Function(angles.atan2, {32: 2.5, 64: 3}),
+    "sinh": Function(hyperbolic.sinh, {32: 0.501, 64: 3}),
+    "cosh": Function(hyperbolic.cosh, {32: 0.501, 64: 2}),
+    "asinh": Function(hyperbolic.asinh, {32: 0.501, 64: 2.5}),
+    "acosh": Function(hyperbolic.acosh, {32: 0.501, 64: 3}),
+    "atanh": Function(hyperbolic.atanh, {32: 0.501, 64: 2.5}),
     "hypot": Function(widened.hypot, {32: 0.501}),
     "pow": Function(widened.power, {32: 0.501}),
+    "fmod": Function(remainder.fmod, {32: 0, 64: 0}),
+    "lgamma": Function(gamma.lgamma, {32: 1.5}),
 }
 
 

@@ -1,8 +1,9 @@
-"""The inverse trigonometric functions in float32, each as the angle of a point."""
+"""The inverse trigonometric functions, each as the angle of a point."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from lampwork.codegen.cpu.maths import coefficients
 from lampwork.codegen.cpu.maths.floats import bits_of, magnitude, polynomial, with_sign_of
@@ -16,8 +17,12 @@ def atan2(y: Register, x: Register) -> Register:
     slope = b.select(steep, across, up) / b.select(steep, up, across)
     # Two zeros have the slope 0, and two infinities the slope 1.
     slope = b.select(across.equals(up), b.select(up > 0.0, b.constant(1.0, x.type), 0.0), slope)
-    square = slope * slope
-    angle = b.fma(square * slope, polynomial(square, coefficients.ATAN[32]), slope)
+    if x.type.bits == 32:
+        angle = _series(slope, coefficients.ATAN[32])
+    else:  # one polynomial would need too many terms, so larger slopes are measured from the diagonal
+        is_small = slope <= 0.5
+        angle = _series(b.select(is_small, slope, (slope - 1.0) / (slope + 1.0)), coefficients.ATAN_SMALL[64])
+        angle = b.select(is_small, angle, angle + math.pi / 4)
     angle = b.select(steep, math.pi / 2 - angle, angle)
     return with_sign_of(y, b.select(bits_of(x) < 0, math.pi - angle, angle))
 
@@ -32,6 +37,11 @@ def asin(x: Register) -> Register:
 
 def acos(x: Register) -> Register:
     return atan2(_other_side(x), x)
+
+
+def _series(slope: Register, terms: Sequence[float]) -> Register:
+    square = slope * slope
+    return slope.builder.fma(square * slope, polynomial(square, terms), slope)
 
 
 def _other_side(x: Register) -> Register:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lampwork.codegen.cpu.values import F32, F64, I32, I64, Register, Type
+from lampwork.codegen.cpu.values import F32, F64, I32, I64, Cell, Register, Type
 
 
 class Format(NamedTuple):
@@ -80,3 +80,11 @@ def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 def from_library(name: str, *operands: Register) -> Register:
     """The C library's function, given by the name of its float64 form."""
     return operands[0].builder.per_lane(name + "f" if format_of(operands[0]) is SINGLE else name, *operands)
+
+
+def library_where(is_unusual: Register, name: str, ordinary: Register, *operands: Register) -> Register:
+    """The other lanes keep their values, so that no result depends on its neighbours."""
+    b, result = ordinary.builder, Cell(ordinary)
+    with b.when(b.any_lane(is_unusual), carry=[result]):
+        result.value = b.select(is_unusual, from_library(name, *operands), ordinary)
+    return result.value

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from lampwork.codegen.cpu.maths import coefficients
-from lampwork.codegen.cpu.maths.floats import bits_of, format_of, from_library, magnitude, polynomial
-from lampwork.codegen.cpu.values import F64, Cell, Register
+from lampwork.codegen.cpu.maths.floats import bits_of, format_of, library_where, magnitude, polynomial
+from lampwork.codegen.cpu.values import F64, Register
 
 # Beyond this, the parts of pi below are too few, and the C library takes over.
 _LARGEST_REDUCED = 2.0**17
@@ -64,9 +64,4 @@ def _sine(quadrant: Register, r: Register) -> Register:
 
 
 def _unless_huge(name: str, x: Register, ordinary: Register) -> Register:
-    b = x.builder
-    huge, result = magnitude(x) > _LARGEST_REDUCED, Cell(ordinary)
-    with b.when(b.any_lane(huge), carry=[result]):
-        # The other lanes keep their values, so that no result depends on its neighbours.
-        result.value = b.select(huge, from_library(name, x), ordinary)
-    return result.value
+    return library_where(magnitude(x) > _LARGEST_REDUCED, name, ordinary, x)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from lampwork.codegen.cpu.maths.exponential import exp, exp2, expm1
-from lampwork.codegen.cpu.maths.floats import at_most, magnitude, with_sign_of
-from lampwork.codegen.cpu.maths.logarithm import log1p, log2
+from lampwork.codegen.cpu.maths.exponential import exp2
+from lampwork.codegen.cpu.maths.floats import magnitude, with_sign_of
+from lampwork.codegen.cpu.maths.logarithm import log2
 from lampwork.codegen.cpu.maths.rounding import to_whole
 from lampwork.codegen.cpu.values import F32, F64, Register
 
@@ -24,29 +24,3 @@ def hypot(x: Register, y: Register) -> Register:
     b = x.builder
     length = b.intrinsic("sqrt", x.to(F64) * x.to(F64) + y.to(F64) * y.to(F64)).to(F32)
     return b.select(magnitude(x).equals(math.inf) | magnitude(y).equals(math.inf), math.inf, length)
-
-
-def sinh(x: Register) -> Register:
-    q = expm1(at_most(magnitude(x), 100.0).to(F64))
-    return with_sign_of(x, ((q + q / (q + 1.0)) * 0.5).to(F32))
-
-
-def cosh(x: Register) -> Register:
-    grown = exp(magnitude(x).to(F64))
-    return (grown * 0.5 + 0.5 / grown).to(F32)
-
-
-def asinh(x: Register) -> Register:
-    size = magnitude(x).to(F64)
-    square = at_most(size * size, 1e100)  # infinity over infinity would be NaN
-    return with_sign_of(x, log1p(size + square / (1.0 + x.builder.intrinsic("sqrt", square + 1.0))).to(F32))
-
-
-def acosh(x: Register) -> Register:
-    b, excess = x.builder, x.to(F64) - 1.0
-    return b.select(x < 1.0, math.nan, log1p(excess + b.intrinsic("sqrt", excess * (excess + 2.0))).to(F32))
-
-
-def atanh(x: Register) -> Register:
-    size = magnitude(x).to(F64)
-    return with_sign_of(x, (log1p((size + size) / (1.0 - size)) * 0.5).to(F32))
