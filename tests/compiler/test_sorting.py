@@ -53,6 +53,22 @@ def test_a_long_row_of_integers():
     )
 
 
+@on_gnu_cpp
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int16])
+def test_long_rows_of_any_keys(dtype):
+    def make():
+        anything = torch.randint(256, (300 * dtype.itemsize,), dtype=torch.uint8).view(dtype)
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        distinct = torch.randperm(300).to(dtype)
+        widest = torch.cat([torch.tensor([limits.max, limits.min], dtype=dtype), distinct[2:]])
+        return (torch.stack([anything, distinct, widest, distinct.clamp(max=298), torch.ones_like(distinct)]),)
+
+    def exactly(got, expected):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+    agrees(lambda x: (every_way(x), x.flatten().sort().values), make, compare=exactly)
+
+
 def test_among_other_kernels_and_writes():
     def function(x, kept):
         values, positions = (x * 2).softmax(-1).topk(4)

@@ -81,7 +81,7 @@ def sort(call: Call, x: Value, dim: int = -1, descending: bool = False, *, stabl
         order = _order_by_counting(rows, length, descending)
     else:
         uses_radix = x.ndim == 1 and not (descending or x.dtype.is_float or x.dtype is DType.bool)
-        op = Order("sort", bool(descending), 0 if stable else _LEAST_FOR_RADIX if uses_radix else None)
+        op = Order("sort", bool(descending), 0 if may_be_stable else _LEAST_FOR_RADIX if uses_radix else None)
         order = make(op, [rows.widen()], rows.shape, DType.int64)
     return _picked(rows, order, dim)
 

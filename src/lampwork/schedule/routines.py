@@ -45,7 +45,7 @@ def ordering(op: ir.Order, source: Buffer, result: Buffer) -> RoutineGroup:
     """Both buffers are row-major."""
     rows, length, count = product(source.shape[:-1]), source.shape[-1], result.shape[-1]
     numbers = rows, length, count, int(op.descending), -1 if op.stable_from is None else op.stable_from
-    pairs = Buffer((2 * length,), DType.int64, Home.SCRATCH, (1,), 2)
+    pairs = Buffer(((4 if op.method == "sort" else 2) * length,), DType.int64, Home.SCRATCH, (1,), 2)
     work = rows * (8 * length + 16 * count * max(estimate(count), 2).bit_length())
     return RoutineGroup(
         (),

@@ -3,6 +3,8 @@
 PyTorch's unstable sort and its `topk` are the C++ library's introsort, introselect and heap selection, so equal
 elements come in whatever order those leave them. These functions compare and move as GNU's do, which makes
 the positions eager's too. A stable sort is the same introsort, with positions breaking ties.
+
+A radix sort is several times faster on a long row. It is stable, which for a row without ties is the only order.
 """
 
 from __future__ import annotations
@@ -23,6 +25,8 @@ _LARGEST = (1 << 63) - 1
 _SHORT_TO_SORT, _SHORT_TO_SELECT = 16, 3  # ranges up to these are left to insertion
 _FEW_IN = 64  # eager selects with a heap if it keeps at most one element in so many
 _DEEPEST = 2 * 64
+_DIGIT_BITS, _SHORTEST_BY_DIGITS = 8, 128
+_LONGEST_WITHOUT_TIES = 4096  # as a rule, among float32 values
 
 
 def emit_ordering(frame: Frame, routine: Routine) -> None:
@@ -32,15 +36,25 @@ def emit_ordering(frame: Frame, routine: Routine) -> None:
     pairs, stable = (_Pairs(b, frame.pointers[scratch], is_stable) for is_stable in (False, True))
     stored, zero = elements.storage_type(source.dtype), b.constant(0)
     first, end = frame.share(rows)
-    with b.loop(end, start=first) as row:
+
+    def fill(row: Register) -> None:
         with b.loop(length) as at:
             value = b.load(b.offset(frame.pointers[source], stored, row * length + at), stored)
             key = _key(elements.from_storage(value, source.dtype), source.dtype)
             pairs[at] = _Pair(~key if descending else key, at)
+
+    with b.loop(end, start=first) as row:
+        fill(row)
         if routine.name == "sort":
             is_stable = b.constant(False, BOOL) if stable_from == -1 else length >= frame.size(stable_from)
+            may_lack_ties = length <= (_LONGEST_WITHOUT_TIES if source.dtype.is_float else 0)
+            compares = Cell(b.constant(True, BOOL))
+            with b.when((length >= _SHORTEST_BY_DIGITS) & (is_stable | may_lack_ties), carry=[compares]):
+                compares.value = pairs.call("sort_by_digits", length, zero).differs(0) & ~is_stable
+                with b.when(compares.value):
+                    fill(row)
             for condition, kind in ((is_stable, stable), (~is_stable, pairs)):
-                with b.when(condition):
+                with b.when(condition & compares.value):
                     kind.call("sort", length, zero)
         else:
             with b.when(count * _FEW_IN <= length):
@@ -207,6 +221,43 @@ def _sort(pairs: _Pairs, length: Register, zero: Register) -> None:
         more.value = count.value > 0
 
 
+def _sort_by_digits(pairs: _Pairs, length: Register, zero: Register) -> Register:
+    """Needs room for as many pairs again. Gives 1 if some keys are equal."""
+    b, digits = pairs.b, 1 << _DIGIT_BITS
+    least, most, places = Cell(pairs[0].key), Cell(pairs[0].key), b.stack(8 * digits)
+    with b.loop(length, carry=[least, most]) as at:
+        key = pairs[at].key
+        least.value, most.value = b.lesser(least.value, key), b.greater(most.value, key)
+    source, shift, span = Cell(zero), Cell(zero), Cell(most.value - least.value)
+
+    def next_place(key: Register) -> Register:
+        place = b.offset(places, I64, b.binary("lshr", key - least.value, shift.value) & (digits - 1))
+        b.store(place, (taken := b.load(place, I64)) + 1)
+        return taken
+
+    with b.repeat(span.value.differs(0), carry=[source, shift, span]) as again:
+        with b.loop(digits) as digit:
+            b.store(b.offset(places, I64, digit), b.constant(0))
+        with b.loop(length) as at:
+            next_place(pairs[source.value + at].key)
+        total = Cell(target := length - source.value)
+        with b.loop(digits, carry=[total]) as digit:
+            count = b.load(place := b.offset(places, I64, digit), I64)
+            b.store(place, total.value)
+            total.value = total.value + count
+        with b.loop(length) as at:
+            pair = pairs[source.value + at]
+            pairs[next_place(pair.key)] = pair
+        source.value, shift.value = target, shift.value + _DIGIT_BITS
+        span.value = b.binary("lshr", span.value, _DIGIT_BITS)
+        again.value = span.value.differs(0)
+    has_ties, previous = Cell(b.constant(False, BOOL)), Cell(least.value - 1)
+    with b.loop(length, carry=[has_ties, previous]) as at:
+        pairs[at] = pair = pairs[source.value + at]
+        has_ties.value, previous.value = has_ties.value | pair.key.equals(previous.value), pair.key
+    return has_ties.value.to(I64, signed=False)
+
+
 def _select(pairs: _Pairs, length: Register, wanted: Register) -> None:
     """Puts the element that belongs at `wanted` there, with none greater before it."""
     b = pairs.b
@@ -230,5 +281,5 @@ def _select(pairs: _Pairs, length: Register, wanted: Register) -> None:
 
 _FUNCTIONS: dict[str, Callable[[_Pairs, Register, Register], Register | None]] = {
     function.__name__[1:]: function
-    for function in (_sift, _heap_select, _heap_sort, _insertion_sort, _partition, _sort, _select)
+    for function in (_sift, _heap_select, _heap_sort, _insertion_sort, _partition, _sort, _sort_by_digits, _select)
 }
