@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from lampwork.graph.normal_form import TensorSpec
 from lampwork.graph.shape_rules import Dims, ShapeEnv, resized, shapes
-from lampwork.ir.graph import Convolution, Shape
-from lampwork.ir.index import product
+from lampwork.ir.graph import Convolution, Shape, axes_of
+from lampwork.ir.index import Index, ceil_div, dense_strides, estimate, flatten, product
 from lampwork.lowering.matmul import matmul
 from lampwork.lowering.promotion import same_floats
 from lampwork.lowering.registry import Call, lowers
@@ -17,6 +18,8 @@ from lampwork.lowering.value import Value, expect, make
 from lampwork.lowering.windows import Sliding, window_counts
 
 Sizes = Sequence[int]
+
+_MOST_BORDER = 1.2
 
 
 def _convolve(x: Value, weight: Value, sliding: Sliding, groups: int, shape: Shape) -> Value:
@@ -35,10 +38,45 @@ def _convolve_transposed(x: Value, weight: Value, sliding: Sliding, groups: int,
         mirrored = swapped.reshape((shape[1], channels // groups, *sliding.window)).flip(range(2, x.ndim))
         return _convolve(x, mirrored, Sliding(sliding.window, sliding.stride, padding, sliding.dilation), groups, shape)
     # Spacing the input out with zeros would multiply the work by the stride in each dimension.
+    if _suits_phases(sliding, places):
+        return _convolve_in_phases(x, weight, sliding, groups, shape)
     filters = weight.reshape((groups, channels // groups, product(weight.shape[1:]))).transpose()
     pixels = x.reshape((batch, groups, channels // groups, product(places)))
     columns = matmul(filters.expand((batch, *filters.shape)), pixels).reshape((*shape[:2], *sliding.window, *places))
     return sliding.fold(_swap_halves(columns, rank), shape[2:])
+
+
+def _suits_phases(sliding: Sliding, places: Sequence[Index]) -> bool:
+    """Each phase must have the same taps, and the border, which multiplies padding, must be a small part."""
+    if set(sliding.dilation) != {1} or not all(isinstance(k, int) for k in sliding.window):
+        return False
+    taps = [k // s for k, s in zip(sliding.window, sliding.stride)]
+    is_even = all(k % s == 0 and p <= k - s for k, s, p in zip(sliding.window, sliding.stride, sliding.padding))
+    with_border = math.prod([estimate(size) + count - 1 for size, count in zip(places, taps)])
+    return is_even and max(taps) > 1 and with_border <= _MOST_BORDER * estimate(product(places))
+
+
+def _convolve_in_phases(x: Value, weight: Value, sliding: Sliding, groups: int, shape: Shape) -> Value:
+    """The results at each place within a stride are a plain convolution, with their own taps of the window."""
+    rank, (batch, channels), strides = sliding.rank, x.shape[:2], sliding.stride
+    taps, phases = [k // s for k, s in zip(sliding.window, strides)], product(strides)
+    split = (groups, weight.shape[1], *strides, channels // groups, *taps)
+    group, filter_, *rest = axes_of(split)
+    within = [phase + s * (count - 1 - tap) for phase, s, count, tap in zip(rest, strides, taps, rest[rank + 1 :])]
+    filters = weight.view(split, [group * (channels // groups) + rest[rank], filter_, *within])
+    filters = filters.reshape((shape[1] * phases, channels // groups, *taps))
+    # With `output_padding`, the last results lie past every window.
+    counts = [ceil_div(size + p, s) for size, p, s in zip(shape[2:], sliding.padding, strides)]
+    plain = Sliding.of(rank, taps, 1, [count - 1 for count in taps], 1)
+    parts = _convolve(x, filters, plain, groups, (batch, shape[1] * phases, *counts))
+    woven = (batch, shape[1], *[size for pair in zip(counts, strides) for size in pair])
+    sample, channel, *pairs = axes_of(woven)
+    phase = flatten(tuple(pairs[1::2]), dense_strides(strides))
+    result = parts.view(woven, [sample, channel * phases + phase, *pairs[::2]])
+    result = result.reshape((batch, shape[1], *[count * s for count, s in zip(counts, strides)]))
+    for dim, p in enumerate(sliding.padding, 2):
+        result = result.slice(dim, p, shape[dim])
+    return result
 
 
 def _swap_halves(x: Value, rank: int) -> Value:

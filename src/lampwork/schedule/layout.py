@@ -19,11 +19,13 @@ from lampwork.ir.index import (
     Binary,
     Index,
     Quotient,
+    Variable,
     ceil_div,
     estimate,
     flatten,
     product,
     stride_along,
+    substitute,
     terms_of,
     variables,
 )
@@ -110,6 +112,18 @@ def lay_out(stored: Element, loops: tuple[Axis, ...], wishes: Sequence[Wish], ti
     )
 
 
+def lay_out_for_scatter(buffer: Buffer, group: Group) -> None:
+    """A constant can be filled in any order, so one that is then scattered into lies as its updates do."""
+    [statement, *_] = group.statements
+    subscripts, axes = statement.stored.subscripts, group.outer + statement.inner
+    looked_up = [subscript for subscript in subscripts if isinstance(subscript, Axis) and subscript not in axes]
+    if statement.kind == "scatter" and statement.stored.buffer is buffer and len(looked_up) == len(statement.inner):
+        moved: dict[Variable, Index] = dict(zip(looked_up, statement.inner))
+        target = Element(buffer, tuple([substitute(subscript, moved) for subscript in subscripts]))
+        if (loops := loop_order(axes, group)) and loops[-1] in group.outer and loops[-1] != subscripts[-1]:
+            lay_out(target, loops, (), tiled=False)
+
+
 @lru_cache(maxsize=1024)
 def _strides(subscripts: Shape, loops: tuple[Axis, ...], shape: Shape, element_size: int, padded: bool) -> Shape:
     """The layout in which the subscripts move forward through memory as the loops run."""
@@ -153,7 +167,7 @@ def loop_order(axes: tuple[Axis, ...], group: Group) -> tuple[Axis, ...]:
     for statement in group.statements:
         for access in accesses_of(statement):
             if access.element.buffer.strides is not None:
-                for pair, weight in _outside_of(access.element.offset, axes):
+                for pair, weight in _outside_of(access.element.offset, axes, access.indirect):
                     votes[pair] += weight * (3 if access.stores else 2)
 
     def outer_first(a: Axis, b: Axis) -> int:
@@ -163,8 +177,13 @@ def loop_order(axes: tuple[Axis, ...], group: Group) -> tuple[Axis, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _outside_of(offset: Index, axes: tuple[Axis, ...]) -> list[tuple[tuple[Axis, Axis], int]]:
+def _outside_of(
+    offset: Index, axes: tuple[Axis, ...], indirect: frozenset[Variable]
+) -> list[tuple[tuple[Axis, Axis], int]]:
     """The pairs of axes of which the first takes longer strides, with the number of elements touched."""
+    looked_up = [v for v in variables(offset) if isinstance(v, Axis) and v not in axes]
+    if len(looked_up) == len(movers := indirect.intersection(axes)) == 1 and movers.isdisjoint(variables(offset)):
+        offset = substitute(offset, {looked_up[0]: next(iter(movers))})  # as a resampling's positions follow one axis
     moving = [axis for axis in axes if axis in variables(offset)]
     weight = estimate(product([axis.extent for axis in moving]))
     strides = {}

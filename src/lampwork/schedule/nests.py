@@ -14,6 +14,8 @@ from lampwork.schedule.groups import typical, volume
 from lampwork.schedule.machine import Machine
 
 _LINE = 16  # elements of float32
+_SAME_SETS = 2048  # bytes; rows this far apart share one or two sets of a first-level cache
+_FEW_STREAMS = 4  # read and written, they fit a set of eight ways
 _ACROSS_LANES = 12  # cycles to combine the lanes of an accumulator
 
 
@@ -76,7 +78,11 @@ def vectorise(outer: tuple[Axis, ...], stages: list[Stage], machine: Machine) ->
     if best is not None and along_outer(best) <= along_inner:
         if (across := _axis_across(outer, best, stages)) is not None:
             return _in_squares(outer, best, across, stages[0])
-        return _loops(outer, best, _width(best, statements, lanes)), stages
+        width = _width(best, statements, lanes)
+        if interleaved := _axes_between_lanes(outer, best, stages):
+            others = tuple([axis for axis in outer if axis not in interleaved])
+            return _loops(others, best, width), [Stage(Loops(interleaved), stages[0].statements)]
+        return _loops(outer, best, _FEW_STREAMS if _lanes_collide(best, stages) else width), stages
 
     vectorised = []
     for stage, axis in zip(stages, inner_choices):
@@ -84,6 +90,28 @@ def vectorise(outer: tuple[Axis, ...], stages: list[Stage], machine: Machine) ->
             stage = Stage(_loops(stage.loops.axes, axis, _width(axis, stage.statements, lanes)), stage.statements)
         vectorised.append(stage)
     return Loops(outer), vectorised
+
+
+def _axes_between_lanes(outer: tuple[Axis, ...], vector: Axis, stages: list[Stage]) -> tuple[Axis, ...]:
+    """Short axes that a pointwise kernel's memory has inside the vector's, as pairs and colours do.
+
+    Outside the vector, each of their steps would be another pass over the same lines.
+    """
+    within = outer[outer.index(vector) + 1 :]
+    is_pointwise = len(stages) == 1 and not stages[0].loops.axes
+    return within if is_pointwise and isinstance(size := volume(within), int) and size < _LINE else ()
+
+
+def _lanes_collide(vector: Axis, stages: list[Stage]) -> bool:
+    """Whether each lane walks along a row of its own, and all those rows fall in the same sets of the cache."""
+    walking = [a for stage in stages if stage.loops.axes for s in stage.statements for a in accesses_of(s)]
+    strides = [
+        stride * access.element.dtype.size
+        for access in walking
+        if access.element.buffer.home is Home.ARENA
+        and isinstance(stride := stride_along(access.element.offset, vector), int)
+    ]
+    return typical(vector.extent) > _FEW_STREAMS and any(stride and stride % _SAME_SETS == 0 for stride in strides)
 
 
 def _axis_across(outer: tuple[Axis, ...], vector: Axis, stages: list[Stage]) -> Axis | None:

@@ -15,7 +15,7 @@ from lampwork.schedule.general_kernels import generalise
 from lampwork.schedule.groups import Gate, Group
 from lampwork.schedule.in_place import write_in_place
 from lampwork.schedule.kernels import Launch, finish
-from lampwork.schedule.layout import lay_out, loop_order, wishes_by_buffer
+from lampwork.schedule.layout import lay_out, lay_out_for_scatter, loop_order, wishes_by_buffer
 from lampwork.schedule.machine import Machine
 from lampwork.schedule.offsets import share_kernels
 from lampwork.schedule.orientation import orient
@@ -91,6 +91,7 @@ class _ForCpu:
         for group in groups:
             orient(group, self._machine)
         self._wishes = wishes_by_buffer(groups)
+        self._first_updates = {buffer: group for group in reversed(groups) for buffer in group.updates}
         return groups
 
     def finish(self, group: Group, shared: set[Buffer]) -> Launch | LoopGroup:
@@ -98,6 +99,9 @@ class _ForCpu:
             return group
         if isinstance(group, RoutineGroup):
             return group.launch()
+        for buffer in group.written() if not group.loaded() else ():
+            if buffer.strides is None and buffer in self._first_updates and buffer not in self._wishes:
+                lay_out_for_scatter(buffer, self._first_updates[buffer])
         return finish(group, shared, self._wishes, self._machine, self._blocked_for)
 
 

@@ -260,7 +260,7 @@ class _Writer:
 
     def _convolution(self, node: ir.Node, op: ir.Convolution, buffer: Buffer) -> Group:
         image, weight = node.args
-        source = self._buffers.get(image)
+        source, origins = self._buffers.get(image), dict(self._origins)
         if (
             source
             and source.strides
@@ -278,9 +278,9 @@ class _Writer:
             filters = Buffer(weight.shape, weight.dtype, strides=dense_strides(weight.shape))
             self._groups.append(self._assignment(weight, filters))
         elif filters and filters.strides is None and product(weight.shape[2:]) != 1:
-            filters.strides = dense_strides(
-                weight.shape
-            )  # computed ones, as by weight norm, then lie as stored ones do
+            # Computed ones, as by weight norm, then lie as stored ones do.
+            filters.strides = dense_strides(weight.shape)
+        self._origins = origins  # which a copy has taken too
         read_weight = partial(Element, filters) if filters else partial(self._read, weight)
         stored = self._buffers.get(weight.args[0]) if isinstance(weight.op, ir.Cast) and not filters else filters
         writer = ConvolutionWriter(node, op, buffer, read_image, read_weight, stored.strides if stored else None)

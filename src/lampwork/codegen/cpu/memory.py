@@ -156,6 +156,12 @@ class _Place:
                 b.store(b.offset(first, self._type, start), b.shuffle(value, value, range(start, start + count)))
         elif self._stride == 1 and mask is not None and b.target.masks_memory(self._type.bits // 8):
             b.store(self._pointer(point.scalar(self._uniform)), value, mask=_usable(_held(mask)))
+        elif self._stride == 2 and mask is None and b.target.vector_bytes == 64:
+            first, width = self._pointer(point.scalar(self._uniform)), point.width
+            even = b.constants([1 - lane % 2 for lane in range(width)], I32).differs(0)
+            for start in (0, width):
+                spread = b.shuffle(value, value, [(start + lane) // 2 for lane in range(width)])
+                b.store(b.offset(first, self._type, start), spread, mask=even)
         else:
             nowhere = None if mask is None else b.stack(8)
             for lane, pointer in enumerate(self._lane_pointers(None)):
