@@ -1,4 +1,4 @@
-"""Products and attention in bfloat16 on a matrix unit. A machine without one runs a model of its tile."""
+"""Products and attention in bfloat16 on a matrix unit, or a model of its tile, and with AMD's dot products."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from compiler.test_products import CONVOLUTIONS, LAYOUTS
 from lampwork.codegen.cpu import llvm, matrix_unit
 from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.maths.halves import unpack_bfloat16
-from lampwork.codegen.cpu.target import host_target, runnable_targets, target_named
+from lampwork.codegen.cpu.target import PAIRED_DOTS, host_target, runnable_targets, target_named
 from lampwork.codegen.cpu.tile import TILE_PARAMETERS, Tile
 from lampwork.codegen.cpu.values import F32, I8, I16, I32, I64, Cell
 from lampwork.schedule import tiling
@@ -37,11 +37,14 @@ def modelled_tile(tile, target):
     return b
 
 
-@pytest.fixture
-def tiles(monkeypatch, tmp_path):
+@pytest.fixture(params=[AMX.name, PAIRED_DOTS])
+def tiles(request, monkeypatch, tmp_path):
     """Those that the scheduler chooses."""
     monkeypatch.setenv("LAMPWORK_CACHE_DIR", str(tmp_path))
-    if AMX.name not in runnable_targets():
+    if request.param == PAIRED_DOTS:
+        if PAIRED_DOTS not in runnable_targets():
+            pytest.skip("needs AMD's dot products of bfloat16")
+    elif AMX.name not in runnable_targets():
         target = replace(host_target(), vector_bytes=64, tile=AMX.tile, matrix_tile=AMX.matrix_tile)
         monkeypatch.setattr("lampwork.backends.cpu.backend.host_target", lambda name: target)
         monkeypatch.setattr(matrix_unit, "emit_matrix_tile", modelled_tile)
@@ -55,7 +58,7 @@ def tiles(monkeypatch, tmp_path):
 @pytest.fixture
 def on_the_unit(tiles):
     yield
-    assert AMX.matrix_tile in tiles
+    assert any(tile and tile.in_pairs for tile in tiles)
 
 
 def whole_numbers(*shapes):
@@ -133,13 +136,13 @@ def test_attention_between_products_whose_tokens_lie_along_the_rows(tiles):
         return F.linear(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2), weights[3])
 
     agrees(attend, normal((1, 70, 256), *[(256, 256)] * 4, dtype=torch.bfloat16))
-    assert tiles == [AMX.matrix_tile] * 5
+    assert [tile.in_pairs for tile in tiles] == [True] * 5
 
 
 def test_attention_that_was_widened_first_keeps_its_precision(tiles):
     make = normal(*[(1, 2, 75, 32)] * 3, dtype=torch.bfloat16)
     agrees(lambda *operands: F.scaled_dot_product_attention(*[x.float() for x in operands]), make)
-    assert tiles and AMX.matrix_tile not in tiles
+    assert tiles and not any(tile and tile.in_pairs for tile in tiles)
 
 
 def test_training_under_autocast(on_the_unit):
@@ -161,7 +164,7 @@ def test_training_under_autocast(on_the_unit):
 @pytest.mark.parametrize("other", [torch.float32, torch.float16])
 def test_other_types_keep_their_precision(tiles, other):
     agrees(lambda x, w: x.float() @ w.float(), lambda: (torch.randn(40, 50).bfloat16(), torch.randn(50, 60).to(other)))
-    assert tiles and AMX.matrix_tile not in tiles
+    assert tiles and not any(tile and tile.in_pairs for tile in tiles)
 
 
 def test_the_tile_compiles_on_any_machine():

@@ -8,7 +8,8 @@ from typing import NamedTuple
 class TileShape(NamedTuple):
     rows: int
     vectors: int
-    in_pairs: bool = False  # a matrix unit multiplies bfloat16, two steps of the depth to each 32-bit lane
+    in_pairs: bool = False  # it multiplies bfloat16, two steps of the depth to each 32-bit lane
 
 
 PAIRED_STEPS = 32  # of the depth, in one instruction of the matrix unit
+PAIRED_COLUMNS = 32  # that are paired up at a time

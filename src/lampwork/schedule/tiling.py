@@ -28,7 +28,7 @@ from lampwork.ir.loops import (
     WinogradBlocking,
     elements_in,
 )
-from lampwork.ir.tile_shape import PAIRED_STEPS, TileShape
+from lampwork.ir.tile_shape import PAIRED_COLUMNS, PAIRED_STEPS, TileShape
 from lampwork.schedule.accesses import accesses_in
 from lampwork.schedule.groups import typical
 from lampwork.schedule.machine import CACHE_LINE, Machine
@@ -233,7 +233,7 @@ def _block_attention(core: Attend, machine: Machine) -> Attend:
         keys,
         skips_hidden,
         packed=_scratch((core.key.depth.extent + _padding_steps(machine), width), dtype),
-        scores=_scratch((keys + spare_rows, width), dtype),
+        scores=_scratch((keys + max(spare_rows, _padding_steps(machine)), width), dtype),
         sums=_scratch((core.value.rows.extent + spare_rows, width), dtype),
     )
     # A tile is used on one panel only, so a copy never pays unless the operand must be converted.
@@ -253,8 +253,8 @@ def _placed(factor: Factor, depth: Index, machine: Machine, reused_depth: int, b
         dtype = DType.bfloat16 if machine.tile.in_pairs else factor.value.dtype
         copy = _scratch((band, depth + max(16, CACHE_LINE // dtype.size)), dtype)
     else:
-        steps = round_up(depth, PAIRED_STEPS) if machine.tile.in_pairs else depth
-        copy = _scratch((steps, round_up(band, 8)), factor.value.dtype)
+        shape = (round_up(depth, PAIRED_STEPS), round_up(band, PAIRED_COLUMNS))
+        copy = _scratch(shape if machine.tile.in_pairs else (depth, round_up(band, 8)), factor.value.dtype)
     return replace(factor, copy=copy, copy_along=along, depth_block=depth)
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from lampwork.backends.cpu.blocks import block_key, compile_block, from_cache, kernel_name, schedule_block
 from lampwork.backends.interface import Backend, CompiledBlock, Inspection, KernelView, NeedsAnotherCut, Sizes
-from lampwork.codegen.cpu.target import Target, host_target, why_no_code_runs
+from lampwork.codegen.cpu.target import PAIRED_DOTS, Target, host_target, runnable_targets, why_no_code_runs
 from lampwork.errors import LampworkWarning
-from lampwork.ir.graph import Graph
+from lampwork.ir.dtypes import DType
+from lampwork.ir.graph import Attention, Convolution, Graph, Loop, Matmul
 from lampwork.runtime import forks
 from lampwork.runtime.native import NativeProgram
 from lampwork.runtime.stopwatch import Stopwatch
@@ -118,6 +119,8 @@ class CpuBackend(Backend):
 
     def __init__(self, level: str | None, *, autotunes: bool) -> None:
         self._target, self._autotunes = target_for(level), autotunes
+        has_better = level is None and not self._target.matrix_tile and PAIRED_DOTS in runnable_targets()
+        self._for_bfloat16 = host_target(PAIRED_DOTS) if has_better else self._target
 
     def takes(self, device: str) -> bool:
         return device == "cpu"
@@ -134,25 +137,40 @@ class CpuBackend(Backend):
         return True
 
     def identity(self) -> object:
-        return str(self._target), self._autotunes and thread_count()
+        return str(self._target), self._for_bfloat16.name, self._autotunes and thread_count()
 
     def compile(self, blocks: Sequence[Block], frozen: Mapping[Any, Any], watch: Stopwatch) -> list[CpuBlock]:
         return [self.compile_graph(block.graph, watch) for block in blocks]
 
     def compile_graph(self, graph: Graph, watch: Stopwatch, threads: int | None = None) -> CpuBlock:
+        target = self._for_bfloat16 if _multiplies_bfloat16(graph) else self._target
         with watch("cache"):
-            key = block_key(graph, self._target)
-        native = compile_block(graph, key, self._target, watch)
+            key = block_key(graph, target)
+        native = compile_block(graph, key, target, watch)
         if self._autotunes:
             from lampwork.backends.cpu.autotune import tune
 
             with watch("autotune"):
-                native = tune(graph, key, self._target, native)
-        return CpuBlock(native, self._target, key, threads)
+                native = tune(graph, key, target, native)
+        return CpuBlock(native, target, f"{target.name} {key}", threads)
 
     def restore(self, blocks: Sequence[tuple[str, str]]) -> list[CpuBlock] | None:
         find = from_cache
         if self._autotunes:
             from lampwork.backends.cpu.autotune import tuned_from_cache as find
-        restored = [CpuBlock(native, self._target, key) for key, _ in blocks if (native := find(key, self._target))]
-        return restored if len(restored) == len(blocks) else None
+        restored = []
+        for whole_key, _ in blocks:
+            name, key = whole_key.split()
+            target = self._target if name == self._target.name else self._for_bfloat16
+            if (native := find(key, target)) is None:
+                return None
+            restored.append(CpuBlock(native, target, whole_key))
+        return restored
+
+
+def _multiplies_bfloat16(graph: Graph) -> bool:
+    nodes = graph.nodes
+    if any(_multiplies_bfloat16(node.op.body) for node in nodes if isinstance(node.op, Loop)):
+        return True
+    has_products = any(isinstance(node.op, Matmul | Convolution | Attention) for node in nodes)
+    return has_products and any(node.dtype is DType.bfloat16 for node in nodes)

@@ -10,7 +10,7 @@ from lampwork.backends.cpu.backend import CpuBackend, CpuBlock
 from lampwork.backends.cpu.blocks import schedule_block
 from lampwork.backends.saving import CodeEntry, Place, Sections
 from lampwork.codegen.cpu import protocol
-from lampwork.codegen.cpu.target import TARGET_NAMES, Target, host_target, runnable_targets, target_named
+from lampwork.codegen.cpu.target import PAIRED_DOTS, TARGET_NAMES, Target, host_target, runnable_targets, target_named
 from lampwork.ir.graph import Graph
 from lampwork.runtime import launching
 from lampwork.runtime.code_store import object_codes, support_code
@@ -24,6 +24,8 @@ from lampwork.runtime.stopwatch import Stopwatch
 def pack(blocks: Mapping[Place, tuple[Graph, CpuBlock]], targets: Sequence[str]) -> list[tuple[CodeEntry, Sections]]:
     graphs = {number: graph for (number, _), (graph, _) in blocks.items()}
     plans = {number: block.plan for (number, _), (_, block) in blocks.items()}
+    if any(block.target.has_paired_dots for _, block in blocks.values()) and host_target().name in targets:
+        targets = [*dict.fromkeys([*targets, PAIRED_DOTS])]
     entry = {"system": "any", "compiler": compiler_digest()}
     return [({"target": name} | entry, sections_for(graphs, name, plans)) for name in targets if name in TARGET_NAMES]
 

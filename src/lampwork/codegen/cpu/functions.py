@@ -17,6 +17,7 @@ from lampwork.codegen.cpu.last_columns import DOTS_PREFIX, TURN_PREFIX, emit_dot
 from lampwork.codegen.cpu.launcher import LAUNCHER_FUNCTIONS
 from lampwork.codegen.cpu.library_product import emit_library_product
 from lampwork.codegen.cpu.loop_kernel import emit_loops
+from lampwork.codegen.cpu.paired_tile import emit_paired_tile
 from lampwork.codegen.cpu.product import emit_product
 from lampwork.codegen.cpu.protocol import BERNOULLI
 from lampwork.codegen.cpu.quantiser import QUANTISE_PREFIX, emit_quantise
@@ -46,7 +47,7 @@ _ROUTINES = {"sgemm": emit_library_product, "row_sums": emit_row_sums}
 
 def emit_kernel(kernel: Kernel, name: str, target: Target) -> Builder:
     frame = Frame(kernel, name, target.using(kernel.tile))
-    with matrix_unit.claimed(frame.b) if frame.b.target.tile.in_pairs else nullcontext():
+    with matrix_unit.claimed(frame.b) if frame.b.target.tile.in_pairs and not target.has_paired_dots else nullcontext():
         _emit_body(frame, kernel)
     return frame.b
 
@@ -88,4 +89,6 @@ def emit_support(name: str, target: Target) -> Builder:
     if name.startswith(DOTS_PREFIX):
         return emit_dots(name, target)
     tile = Tile.named(name)
-    return matrix_unit.emit_matrix_tile(tile, target) if tile.reading == "pairs" else emit_tile(tile, target)
+    if tile.reading != "pairs":
+        return emit_tile(tile, target)
+    return (emit_paired_tile if target.has_paired_dots else matrix_unit.emit_matrix_tile)(tile, target)

@@ -21,8 +21,8 @@ _FEATURE_BITS = {
     | {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
     (7, 0, _ECX): {"avx512vnni": 11},
     (7, 0, _EDX): {"amx-bf16": 22, "amx-tile": 24, "amx-int8": 25},
-    (7, 1, _EAX): {"avxvnni": 4},
-    (_EXTENDED + 1, 0, _ECX): {"sahf": 0, "lzcnt": 5},
+    (7, 1, _EAX): {"avxvnni": 4, "avx512bf16": 5},
+    (_EXTENDED + 1, 0, _ECX): {"sahf": 0, "lzcnt": 5, "sse4a": 6},
 }
 _REGISTERS_NEEDED = {"avx": 0x06, "avx512": 0xE6, "amx": 0x60000}
 

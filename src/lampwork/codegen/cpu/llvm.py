@@ -22,7 +22,7 @@ LLVM_VERSION = ".".join(map(str, binding.llvm_version_info))
 _emit_unlocked = getattr(getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None), "_cfn", None)
 
 _idle_machines: dict[str, list[Any]] = defaultdict(list)
-_BEYOND_THE_LEVELS = ("avxvnni", "avx512vnni", "amx-int8", "dotprod")  # features that no target's `cpu` implies
+_BEYOND_THE_LEVELS = ("avxvnni", "avx512vnni", "avx512bf16", "amx-int8", "dotprod")  # no target's `cpu` implies these
 
 
 def object_codes(texts: Iterable[str], target: Target, threads: int) -> list[bytes]:

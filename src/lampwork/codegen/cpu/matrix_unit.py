@@ -15,7 +15,7 @@ from lampwork.codegen.cpu.builder import Builder
 from lampwork.codegen.cpu.target import Target
 from lampwork.codegen.cpu.tile import TILE_PARAMETERS, Tile
 from lampwork.codegen.cpu.values import F32, I8, I16, I32, I64, POINTER, VOID, Register
-from lampwork.ir.tile_shape import PAIRED_STEPS
+from lampwork.ir.tile_shape import PAIRED_COLUMNS, PAIRED_STEPS
 
 SHAPE_REGISTERS, PAIR_UP = "lampwork_shape_registers", "lampwork_pair_up"
 
@@ -119,7 +119,7 @@ def pair_up(start: Register, steps: Register, width: Register) -> None:
 def emit_pair_up(target: Target) -> Builder:
     b = Builder(target, PAIR_UP, [POINTER, I64, I64])
     start, steps, width = b.parameters
-    words = I32.times(2 * _SIDE)
+    words = I32.times(PAIRED_COLUMNS)
     with b.loop(steps, step=2) as step, b.loop(width, step=words.lanes) as column:
         even, odd = (b.load(b.offset(start, F32, (step + n) * width + column), words) for n in (0, 1))
         pairs = b.binary("lshr", even, 16) | b.select(step + 1 < steps, odd & 0xFFFF0000, 0)

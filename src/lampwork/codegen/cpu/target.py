@@ -22,6 +22,16 @@ class Target(Machine):
     converts_half: bool = True
     rounds: bool = True  # has instructions for floor and its like
 
+    @property
+    def has_paired_dots(self) -> bool:
+        """Whether it multiplies bfloat16 in ordinary vectors, without a matrix unit."""
+        return "avx512bf16" in self.features
+
+    @property
+    def is_by_choice(self) -> bool:
+        """It has an edge in some work only, and fewer machines would run a file that was saved for it."""
+        return self.has_blas or self.has_paired_dots
+
     def masks_memory(self, element_bytes: int) -> bool:
         """Whether one instruction loads or stores some lanes of a vector."""
         return self.vector_bytes == 64 or (self.vector_bytes == 32 and element_bytes >= 4)
@@ -34,9 +44,11 @@ def _x86(name: str, vector_bytes: int, features: str, **traits: bool) -> Target:
     return Target(vector_bytes, tile, wide, None, *caches, name, "x86_64", name, (*features.split(),), **traits)
 
 
+PAIRED_DOTS = "x86-64-v4-bf16"
 _V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
 _V3 = _V2 + " avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
 _V4 = _V3 + " avx512bw avx512cd avx512dq avx512f avx512vl"
+_BF16 = _V4 + " avx512vnni avx512bf16 sse4a"  # the last means AMD: on Intel's, pairs are no faster than float32
 _AMX = _V4 + " avx512vnni amx-bf16 amx-int8 amx-tile"
 _NEON = Target(16, TileShape(6, 4), None, None, 64 << 10, 1 << 20, "neon", "aarch64", "generic")
 
@@ -50,6 +62,7 @@ _TARGETS = {
         replace(_x86("x86-64-v3", 32, _V3 + " avxvnni"), name="x86-64-v3-vnni"),
         _x86("x86-64-v4", 64, _V4),
         replace(_x86("x86-64-v4", 64, _V4 + " avx512vnni"), name="x86-64-v4-vnni"),
+        replace(_x86("x86-64-v4", 64, _BF16), name=PAIRED_DOTS, matrix_tile=TileShape(6, 4, in_pairs=True)),
         replace(_x86("x86-64-v4", 64, _AMX), name="x86-64-v4-amx", matrix_tile=TileShape(32, 2, in_pairs=True)),
         _NEON,
         replace(_NEON, name="neon-dot", features=("dotprod",)),
@@ -71,11 +84,11 @@ def target_named(name: str) -> Target:
 
 @cache
 def host_target(name: str | None = None) -> Target:
-    """The named target, or else the best that this machine runs without a library, with this machine's cache sizes."""
+    """The named target, or else the best that serves every graph on this machine, with this machine's cache sizes."""
     runnable = runnable_targets()
     if not runnable:
         raise LampworkError(f"Lampwork's CPU code can't run here: {why_no_code_runs()}.")
-    target = target_named(name or next(one for one in reversed(runnable) if not _TARGETS[one].has_blas))
+    target = target_named(name or next(one for one in reversed(runnable) if not _TARGETS[one].is_by_choice))
     if target.name not in runnable:
         raise LampworkError(f"This processor cannot run the target {name!r}. It can run {', '.join(runnable)}.")
     sizes = system.data_cache_sizes()
