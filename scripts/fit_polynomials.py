@@ -41,6 +41,10 @@ def erfc_argument(t: Any) -> Any:
     return 3 * (1 + t) / (1 - t)
 
 
+def scaled_erfc(t: Any) -> Any:
+    return mp.erfc(erfc_argument(t)) * mp.exp(erfc_argument(t) ** 2)
+
+
 HALF_LN2 = (-0.3467, 0.3467)
 QUARTER_PI = (0, 0.8)  # with room for a quadrant that was rounded the wrong way
 # fmt: off
@@ -70,7 +74,9 @@ FITS = [
     Fit("ERF_SMALL", "erf(x) = x + x P(x^2) below 1", {64: 12}, (0, 1),
         lambda x: mp.erf(x) / x - 1, lambda x: x / mp.erf(x), squared=True),
     Fit("ERF_LARGE", "erf(x) = 1 - exp(-x^2) P((x - 3) / (x + 3)) from 1", {64: 13}, (-0.5, 1 / 3),
-        lambda t: mp.erfc(erfc_argument(t)) * mp.exp(erfc_argument(t) ** 2), lambda t: mp.exp(-erfc_argument(t) ** 2)),
+        scaled_erfc, lambda t: mp.exp(-erfc_argument(t) ** 2)),
+    Fit("ERFC", "erfc(x) = exp(-x^2) P((x - 3) / (x + 3)) from 0 to 11", {64: 13}, (-1, 4 / 7),
+        scaled_erfc, lambda t: 1 / scaled_erfc(t)),
 ]
 # fmt: on
 

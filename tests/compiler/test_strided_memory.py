@@ -71,3 +71,23 @@ def test_transposed_convolutions_by_phases(image, weight, options):
 def test_a_convolution_keeps_its_line_when_its_filters_are_copied():
     report = lampwork.explain(lambda x, w: F.conv_transpose2d(x, w), torch.randn(1, 4, 9, 9), torch.randn(4, 5, 3, 3))
     assert len(report.kernels) > 1 and all(kernel.lines for kernel in report.kernels)
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((3, 1, 12, 30), (5, 1, 4, 30), {}),  # a window as wide as an embedding
+        ((2, 4, 6, 7), (6, 2, 5, 5), {"groups": 2}),
+        ((2, 3, 23), (4, 3, 9), {"stride": 3, "dilation": 2, "padding": 1}),
+        ((2, 3, 20), (4, 3, 17), {"stride": 2, "padding": 1}),
+    ],
+)
+def test_gradients_of_windows_with_few_places(image, weight, options):
+    def function(x, filters):
+        return getattr(F, f"conv{x.ndim - 2}d")(x, filters * 0.1, **options)
+
+    agrees(with_gradients(function), normal(image, weight))
+
+
+def test_a_batch_of_tiny_products():
+    agrees(with_gradients(lambda turns, points: turns @ turns.mT @ points), normal((200, 3, 3), (200, 3, 1)))

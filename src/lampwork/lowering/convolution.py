@@ -19,7 +19,8 @@ from lampwork.lowering.windows import Sliding, window_counts
 
 Sizes = Sequence[int]
 
-_MOST_BORDER = 1.2
+# Of the multiplications that a transposed convolution needs, for a plain one that also multiplies padding.
+_MOST_BORDER, _MOST_MIRRORED = 1.2, 2
 
 
 def _convolve(x: Value, weight: Value, sliding: Sliding, groups: int, shape: Shape) -> Value:
@@ -33,7 +34,8 @@ def _convolve_transposed(x: Value, weight: Value, sliding: Sliding, groups: int,
     expect(x.ndim == weight.ndim and x.shape[1] == weight.shape[0] and not x.is_empty, "eager may raise")
     rank, (batch, channels, *places) = sliding.rank, x.shape
     padding = tuple(d * (k - 1) - p for k, d, p in zip(sliding.window, sliding.dilation, sliding.padding))
-    if set(sliding.stride) == {1} and min(padding) >= 0:
+    is_mostly_padding = estimate(product(shape[2:])) > _MOST_MIRRORED * estimate(product(places))
+    if set(sliding.stride) == {1} and min(padding) >= 0 and not is_mostly_padding:
         swapped = weight.reshape((groups, channels // groups, *weight.shape[1:])).transpose(1, 2)
         mirrored = swapped.reshape((shape[1], channels // groups, *sliding.window)).flip(range(2, x.ndim))
         return _convolve(x, mirrored, Sliding(sliding.window, sliding.stride, padding, sliding.dilation), groups, shape)

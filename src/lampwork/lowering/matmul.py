@@ -6,6 +6,7 @@ from typing import Any
 
 from lampwork.graph.normal_form import TensorSpec
 from lampwork.graph.shape_rules import Dims, ShapeEnv, pointwise, shapes
+from lampwork.ir import index
 from lampwork.ir.dtypes import DType
 from lampwork.ir.graph import Matmul, axes_of
 from lampwork.ir.index import Formula, Index
@@ -13,6 +14,8 @@ from lampwork.lowering.maths import maximum, sqrt
 from lampwork.lowering.promotion import same_floats
 from lampwork.lowering.registry import Call, expect_known, lowers
 from lampwork.lowering.value import Number, Value, constant, expect, make, replaced, where
+
+_TINY, _MANY = 4, 64
 
 
 def matmul(left: Value, right: Value) -> Value:
@@ -22,9 +25,16 @@ def matmul(left: Value, right: Value) -> Value:
     left, right, shape = left.widen(), right.widen(), (*left.shape[:-1], right.shape[-1])
     if left.is_empty:
         return constant(0, left.dtype, shape)
-    if left.dtype.is_float:
+    if left.dtype.is_float and not _is_batch_of_tiny(left, right):
         return make(Matmul(), [left, right], shape, left.dtype)
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum([left.ndim - 1])
+
+
+def _is_batch_of_tiny(left: Value, right: Value) -> bool:
+    """Rotations of points and their like would leave a register tile all but empty. Plain loops run along the batch."""
+    sides = *left.shape[-2:], right.shape[-1]
+    is_tiny = all(isinstance(side, int) and side <= _TINY for side in sides)
+    return is_tiny and index.estimate(index.product(left.shape[:-2])) >= _MANY
 
 
 def _accumulated(start: Value, product: Value, dtype: DType, beta: Number, alpha: Number) -> Value:

@@ -68,12 +68,20 @@ class Sliding:
         """Adds up `[*outer, *places, *window]` where the windows overlap. Each result reads its own terms."""
         rank = self.rank
         # Without dilation, only one tap in each stride can reach a given element.
-        counts = [k if d > 1 else ceil_div(k, s) for k, s, d in zip(self.window, self.stride, self.dilation)]
-        shape = (*windows.shape[: -2 * rank], *space, *counts)
+        most = [k if d > 1 else ceil_div(k, s) for k, s, d in zip(self.window, self.stride, self.dilation)]
+        # A window that is nearly as long as its row has fewer places than taps.
+        extents = windows.shape[-2 * rank : -rank]
+        by_place = [isinstance(n, int) and isinstance(k, int) and n < k for n, k in zip(extents, most)]
+        shape = (*windows.shape[: -2 * rank], *space, *[n if by else k for n, k, by in zip(extents, most, by_place)])
         axes = axes_of(shape)
         places, taps, conditions = [], [], []
-        for at, n, s, p, d in zip(axes[-2 * rank : -rank], axes[-rank:], self.stride, self.padding, self.dilation):
-            if d > 1:
+        settings = self.stride, self.padding, self.dilation, by_place
+        for at, n, s, p, d, counts_places in zip(axes[-2 * rank : -rank], axes[-rank:], *settings):
+            if counts_places:
+                places.append(n)
+                taps.append((at + p - n * s) // d)
+                conditions.append(-((at + p - n * s) % d))
+            elif d > 1:
                 places.append((at + p - n * d) // s)
                 taps.append(n)
                 conditions.append(-((at + p - n * d) % s))

@@ -40,6 +40,7 @@ FUNCTIONS = {
     "log10": Function(logarithm.log10, {32: 2.5, 64: 2.5}),
     "log1p": Function(logarithm.log1p, {32: 1.5, 64: 2}),
     "erf": Function(error_function.erf, {32: 4.5, 64: 2}),
+    "erfc": Function(error_function.erfc, {32: 0.6}),
     "sin": Function(trigonometric.sin, {32: 2, 64: 2.5}),
     "cos": Function(trigonometric.cos, {32: 2, 64: 2.5}),
     "tan": Function(trigonometric.tan, {32: 4, 64: 4.5}),

@@ -1,15 +1,22 @@
-"""The error function."""
+"""The error function and its complement."""
 
 from __future__ import annotations
 
 from lampwork.codegen.cpu.maths import coefficients
 from lampwork.codegen.cpu.maths.exponential import exp_of_nonpositive
 from lampwork.codegen.cpu.maths.floats import SINGLE, at_least, at_most, format_of, magnitude, polynomial, with_sign_of
-from lampwork.codegen.cpu.values import Register
+from lampwork.codegen.cpu.values import F32, F64, Register
 
 
 def erf(x: Register) -> Register:
     return _in_one_piece(x) if format_of(x) is SINGLE else _in_two_pieces(x)
+
+
+def erfc(x: Register) -> Register:
+    """For float32, by way of float64, in which the square is exact."""
+    size = at_most(magnitude(x), 11.0).to(F64)
+    tail = exp_of_nonpositive(-(size * size)) * polynomial((size - 3.0) / (size + 3.0), coefficients.ERFC[64])
+    return x.builder.select(x < 0.0, 2.0 - tail, tail).to(F32)
 
 
 def _in_one_piece(x: Register) -> Register:
