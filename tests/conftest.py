@@ -1,14 +1,26 @@
 """Every test runs on a kernel cache of the run's own, and sees Lampwork's internal errors instead of a fallback."""
 
+import importlib.metadata
 import os
 import signal
 import sys
 
 import pytest
 
+import oldest_torch
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "posix: it forks, or needs signals, limits or modes that Windows lacks")
+
+
+def pytest_collection_modifyitems(items):
+    if not importlib.metadata.version("torch").startswith("2.11."):
+        return
+    reasons = oldest_torch.FAILURES | oldest_torch.CRASHES
+    for item in items:
+        if reason := reasons.get(item.name) or reasons.get(item.originalname):
+            item.add_marker(pytest.mark.xfail(reason=reason, run=item.name not in oldest_torch.CRASHES))
 
 
 def pytest_runtest_setup(item):

@@ -110,7 +110,9 @@ def _layers(cell: str, has_biases: bool, layers: int, dropout: float, *rest: Any
             at = layer * directions + direction
             own = weights[at * count : (at + 1) * count]
             biases, projection = own[2:4] if has_biases else (None, None), own[-1] if count % 2 else None
-            inputs, first = F.linear(x.contiguous(), own[0], biases[0]), [part[at] for part in state]
+            # As a matrix, since before PyTorch 2.13 a product with more dimensions needs fixed sizes.
+            inputs = F.linear(x.contiguous().flatten(0, -2), own[0], biases[0]).view(*x.shape[:-1], len(own[0]))
+            first = [part[at] for part in state]
             results = recurrence(cell, inputs, batch_sizes, first, own[1], biases[1], projection, bool(direction))
             outputs.append(results[0])
             lasts.append(results[1 : 1 + len(state)])
