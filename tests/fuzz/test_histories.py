@@ -43,6 +43,10 @@ ONCE_FAILED = {
         {"layers": ["Recurrent"]},
         [("toggle", {"name": "autocast"}), ("grad", {"mode": "inference_mode"}), ("precompile", {})],
     ),
+    "precompiling a fused layer under autocast": History(
+        {"layers": ["Encoder"]},
+        [("train", {"flag": False, "layer": None}), ("toggle", {"name": "autocast"}), ("precompile", {})],
+    ),
     "precompiling what can't be compiled": History(
         {"layers": ["Cached"]},
         [("grad", {"mode": "enable_grad"}), ("toggle", {"name": "anomalies"}), ("precompile", {})],

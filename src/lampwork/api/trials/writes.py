@@ -25,9 +25,7 @@ def before_writes(notify: Callable[[torch.Tensor], None]) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # which would give up for good on a function met under a dispatch mode
             stack.enter_context(_changing_stance)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        autocasts = _Autocasts()
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(autocasts)
+        autocasts = stack.enter_context(_Autocasts())
         stack.enter_context(_Writes(notify, autocasts))
         yield
 
@@ -38,7 +36,10 @@ def storage_of(tensor: torch.Tensor) -> int | None:
 
 
 class _Autocasts(TorchFunctionMode):
-    """Notes where autocast is on, which a dispatch mode can no longer see."""
+    """Notes where autocast is on, which a dispatch mode can no longer see.
+
+    It also keeps PyTorch's transformer layers from their fused operators, whose parts need autocast.
+    """
 
     devices: Sequence[str] = ()
 
@@ -65,8 +66,8 @@ class _Writes(TorchDispatchMode):
         for tensor in _written(op, args, kwargs):
             if (storage := storage_of(tensor)) is None or storage not in self._fresh:
                 self._notify(tensor)
-        # In inference mode a composite operator comes whole, and PyTorch has turned autocast off for its parts.
-        is_whole = self._autocasts.devices and isinstance(op, _torch.OpOverload) and traits_of(op).is_composite
+        # PyTorch has turned autocast off for the parts of an operator that comes whole.
+        is_whole = self._autocasts.devices and isinstance(op, _torch.OpOverload) and _has_parts(op)
         devices = [kind for kind in self._autocasts.devices if is_whole and not _torch.has_autocast_rule(op, kind)]
         try:
             for kind in devices:
@@ -77,6 +78,10 @@ class _Writes(TorchDispatchMode):
                 torch.set_autocast_enabled(kind, False)
         self._fresh |= _storages(results) - _storages((args, kwargs))
         return results
+
+
+def _has_parts(op: Any) -> bool:
+    return op.namespace not in ("aten", "prims") or traits_of(op).is_composite
 
 
 def _storages(values: Any) -> set[int | None]:
