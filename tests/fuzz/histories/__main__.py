@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+import lampwork
 from fuzz.histories.machine import fuzz, shortened
 from fuzz.histories.twins import totals
 
@@ -46,6 +47,7 @@ def main():
                 print(f"# Seed {seed}: {type(error).__name__}: {error}\n{history}", flush=True)
             if time.monotonic() > deadline:
                 break
+        lampwork.wait()  # a version that is being made in the background would still write to the folder
     counts = ", ".join(f"{count} {what}" for what, count in totals.items())
     print(f"Seeds {options.seed} to {seed}: {counts}; {failed} failed.")
     return int(failed > 0)
