@@ -16,7 +16,7 @@ from artifact.everything import RANGES, Everything, arguments
 from artifact.saving import assert_agrees, rewritten, run_python, saved
 from lampwork.artifact import container, graphs, replacing
 from lampwork.backends.cpu import saving as code
-from lampwork.codegen.cpu.target import TARGET_NAMES, runnable_targets
+from lampwork.codegen.cpu.target import TARGET_NAMES, host_target, runnable_targets
 from lampwork.ir.scalar_ops import SCALAR_OPS
 from lampwork.system import system
 from lampwork.tools.cli import main
@@ -59,7 +59,7 @@ def test_a_file_of_version_1_still_loads(rebuild):
 
 def test_the_same_model_saves_today(tmp_path):
     loaded = lampwork.load(saved(tmp_path, Everything(), arguments(5), dynamic=RANGES))
-    assert loaded.info.runs_here == runnable_targets()[-1]
+    assert loaded.info.runs_here == host_target().name
     assert_runs_everything(loaded)
 
 
