@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lampwork
+from agreeing import agrees, assert_same
 
 aten = torch.ops.aten
 
@@ -151,3 +152,16 @@ def test_positions_that_are_computed_and_dropped_are_not_pinned():
     for x in torch.randn(3, 2, 4, 12):
         assert torch.equal(fast(x), pool(x))
     assert [version.calls for version in lampwork.versions(fast)] == [2]
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype"),
+    [(0.1, torch.bfloat16), (-0.0, None), (torch.nan, torch.float16), (1e39, None), (2**62 + 1, None), (True, None)],
+)
+def test_a_tensor_of_one_number_is_new_in_each_call(number, dtype):
+    def function(x):
+        made, written = torch.tensor(number, dtype=dtype), torch.tensor(1.5)
+        written += x.sum()
+        return made, 1 / made, x * made, written
+
+    agrees(function, *[lambda: (torch.randn(5),)] * 2, compare=assert_same)

@@ -99,3 +99,50 @@ def test_other_operations_pass_it_on(optimised):
     agrees(function, normal((4, 5, 6, 6), (12, 5, 3, 3)))
     [convolution] = [node for node in optimised[-1].nodes if isinstance(node.op, ir.Convolution)]
     assert math.prod(convolution.shape[:2]) == 3
+
+
+def distances(length):
+    return torch.arange(length)[:, None] - torch.arange(length)
+
+
+@pytest.mark.parametrize(
+    ("places", "columns"),
+    [
+        (lambda data: distances(8) + 32, 15),
+        (lambda data: (32 - distances(8)).clamp(0, 63), 15),
+        (lambda data: distances(8).abs() * 3, 22),
+        (lambda data: distances(8).float().long() + torch.tensor(56), 15),
+        (lambda data: torch.where(data > 0, distances(8), 20) + 7, 28),
+        (lambda data: data.clamp(-4, 4) + 10, 9),
+        (lambda data: data.clamp(5, 5), 1),
+        (lambda data: (data > 0).long() * 63, 64),
+        (lambda data: data.abs(), 64),
+        # Each of these would seem to stay within a few positions, if it didn't wrap or round.
+        (lambda data: (distances(8) + 250).byte().long().clamp(max=63), 64),
+        (lambda data: (distances(8) + 4096).bfloat16().long().clamp(4060, 4123) - 4060, 64),
+    ],
+)
+def test_only_what_positions_can_reach_is_computed(places, columns, optimised):
+    def scores(x, table, data):
+        return (x @ table.T).gather(1, places(data))
+
+    agrees(scores, *[lambda: (torch.randn(8, 16), torch.randn(64, 16), torch.randint(-63, 64, (8, 8)))] * 2)
+    assert [node.shape[-1] for node in optimised[-1].nodes if isinstance(node.op, ir.Matmul)] == [columns]
+
+
+def test_a_few_positions_in_a_known_range_narrow_further(optimised):
+    def chosen(x, w, at):
+        return (x @ w).relu()[at.clamp(10, 29)]
+
+    agrees(chosen, *[lambda: (torch.randn(40, 8), torch.randn(8, 8), torch.randint(40, (3,)))] * 2)
+    assert rows(optimised[-1]) == [3]
+
+
+def test_a_range_that_passes_the_end_still_raises():
+    compiled = lampwork.compile(lambda x, w, at: (x @ w).index_select(0, at.clamp(30, 40)))
+    x, w = torch.randn(40, 8), torch.randn(8, 8)
+    for at in ([3, 35], [39, 0]):
+        assert_close(compiled(x, w, torch.tensor(at)), (x @ w)[torch.tensor(at).clamp(30, 40)])
+    assert lampwork.versions(compiled)[0].calls
+    with pytest.raises(IndexError):
+        compiled(x, w, torch.tensor([31, 50]))

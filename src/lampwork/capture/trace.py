@@ -22,6 +22,7 @@ from lampwork.ir.index import Formula, Symbol, dense_strides, product
 from lampwork.ir.origin import Origin
 
 aten = torch.ops.aten
+_LITERAL_TYPES = (torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Inexpressible(Exception):
@@ -234,8 +235,10 @@ class Trace:
             made[value.placeholder] = graph.placeholder(f"arg{position}")
             annotate(made[value.placeholder], spec=self.simplified(value.spec))
             annotate(made[value.placeholder], other_strides=value.under_other_strides())
-        sizes = SizeNodes(graph, symbols)
+        sizes, numbers = SizeNodes(graph, symbols), self._literal_numbers(inputs)
         for node in self.nodes + writes:
+            if node in numbers:
+                continue
             if any(node.target is step for step in LATE_STEPS):  # these keep the symbols that they make redundant
                 args = [sizes.node(arg) if isinstance(arg, Formula) else convert(arg) for arg in node.args]
                 made[node] = graph.call_function(node.target, tuple(args))
@@ -244,6 +247,9 @@ class Trace:
             if isinstance(node.target, torch.Tensor):
                 constants[name := f"_tensor_constant{len(constants)}"] = node.target
                 made[node] = graph.create_node("get_attr", name)
+            elif node.target is aten.lift_fresh_copy.default and node.args[0] in numbers:
+                kind = {"dtype": node.spec.dtype, "device": node.spec.device}
+                made[node] = graph.call_function(aten.scalar_tensor.default, (numbers[node.args[0]],), kind)
             else:
                 kwargs = {name: convert(argument) for name, argument in node.kwargs.items()}
                 name = node.target.__name__.partition(".")[0]
@@ -258,6 +264,18 @@ class Trace:
                 annotate(copy, keeps_history=node.keeps_history, new_history=node.new_history, transient=node.transient)
         graph.output(tuple(convert(outputs)))
         return NormalForm(graph, constants)
+
+    def _literal_numbers(self, inputs: Sequence[TracedTensor]) -> dict[TracedCall, bool | int | float]:
+        """The constants of calls such as `torch.tensor(2.0)`, which the compiler can fold once it has them as numbers.
+
+        Beside another device's tensors they stay constants, or each would be a CPU kernel among that device's.
+        """
+        lifted = [node.args[0] for node in self.nodes if node.target is aten.lift_fresh_copy.default]
+        constants = [node for node in lifted if isinstance(node.target, torch.Tensor) and not node.spec.shape]
+        specs = [value.spec for value in inputs] + [node.spec for node in self.nodes] if constants else []
+        if any(isinstance(spec, TensorSpec) and spec.device.type != "cpu" for spec in specs):
+            return {}
+        return {node: node.target.item() for node in constants if node.spec.dtype in _LITERAL_TYPES}
 
 
 def _strides_that_matter(spec: TensorSpec) -> list[Any]:

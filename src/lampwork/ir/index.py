@@ -304,6 +304,17 @@ def never_negative(index: Index) -> bool:
     return index >= 0 if isinstance(index, int) else _never_negative(index)
 
 
+def bounds_of(index: Index) -> tuple[int | None, int | None]:
+    """Numbers that the index is never below and never above, or None where there is none to be proved."""
+
+    def followed(end: Index | None, upper: bool) -> int | None:
+        if end is None or isinstance(end, int):
+            return end
+        return None if (further := _bound(end, upper)) == end else followed(further, upper)
+
+    return followed(index, upper=False), followed(index, upper=True)
+
+
 @_memoised
 def _never_negative(index: Formula) -> bool:
     # A lower bound has fewer axes and quotients than its index, so following bounds ends at symbols alone.

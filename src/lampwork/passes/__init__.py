@@ -9,6 +9,7 @@ from lampwork.passes.attention import fuse_attention
 from lampwork.passes.common_subexpressions import merge_common_subexpressions
 from lampwork.passes.constants import fold_constants
 from lampwork.passes.dead_code import remove_dead_code
+from lampwork.passes.gather_ranges import slice_sources_of_gathers
 from lampwork.passes.narrowing import narrow_to_what_is_used
 from lampwork.passes.proven_checks import drop_proven_checks
 from lampwork.passes.views import compose_views
@@ -25,6 +26,7 @@ SIMPLIFYING: tuple[Pass, ...] = (
 # Each of these returns its argument if it finds nothing to do. Otherwise the result is simplified again.
 RESTRUCTURING: tuple[Pass, ...] = (
     fuse_attention,
+    slice_sources_of_gathers,
     narrow_to_what_is_used,
 )
 

@@ -66,4 +66,8 @@ def selected_by(subscript: Index, size: Index, lookups: Mapping[Axis, Lookup]) -
             step = Step(steps.pop().extent * step.extent, step.stride)
         steps.append(step)
     selection = Selection(subscript - sum([axis * stride for axis, stride in strides.items()]), tuple(steps))
-    return (selection, place) if 8 * estimate(selection.count) <= _MOST_EIGHTHS_KEPT * estimate(size) else None
+    return (selection, place) if is_worth_selecting(selection.count, size) else None
+
+
+def is_worth_selecting(count: Index, size: Index) -> bool:
+    return 8 * estimate(count) <= _MOST_EIGHTHS_KEPT * estimate(size)
