@@ -159,9 +159,8 @@ def test_a_tensor_whose_memory_is_gone_raises():
 
 
 def test_a_pretrained_model_runs_wholly_on_our_kernels_through_torch_compile():
-    from transformers import AutoModel
-
-    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
+    transformers = pytest.importorskip("transformers")  # whose Rust extensions don't load under Wine
+    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
     compiled = torch.compile(model, backend="lampwork")
     for tokens in torch.randint(1000, 20000, (2, 1, 32)):
         assert_close(compiled(tokens).last_hidden_state, model(tokens).last_hidden_state)

@@ -461,7 +461,7 @@ def test_each_cut_is_listed_with_its_line_and_cost():
 def test_a_miss_after_a_cut_can_be_an_error():
     def function(x):
         with torch.no_grad():
-            return x + len(os.environb.get(b"NO_SUCH_NAME", b"")) + bytearray(sizes).pop() * torch.ones(next(source))
+            return x + len(os.environ.get("NO_SUCH_NAME", "")) + bytearray(sizes).pop() * torch.ones(next(source))
 
     sizes, source = [1], iter(lambda: len(sizes), None)
     fast = lampwork.precompile(function, (torch.ones(2, 1),), on_miss="error")

@@ -5,6 +5,7 @@ Eager looks at values to choose or to refuse, and a tracer can't. Hooks on the n
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -73,8 +74,7 @@ def _without_zeros(x: Tensor) -> Tensor:
 
 
 def _dim(node: Any) -> int:
-    dim: int = node._saved_dim
-    return dim - (1 << 64) if dim >> 63 else dim  # it comes unsigned
+    return ctypes.c_long(node._saved_dim).value  # it comes as an unsigned long, which on Windows has 32 bits
 
 
 def _eigenvectors(node: Any, traced: Tensor, of_values: Tensor | None, of_vectors: Tensor | None) -> Tensor:
