@@ -22,6 +22,7 @@ from lampwork.capture.interpreter.sources import MISSING, Source
 
 if TYPE_CHECKING:
     from lampwork.capture.interpreter.machine import Interpreter
+    from lampwork.capture.interpreter.segment_state import SegmentState
 
 _PUSH_EXC_INFO, _RETURN_GENERATOR = dis.opmap["PUSH_EXC_INFO"], dis.opmap["RETURN_GENERATOR"]
 
@@ -132,7 +133,7 @@ def _as_running(state: GeneratorState, sent: Any) -> Saved:
     return (resuming.point_of(frame), None, frame.handled, state, *frame.locals, *frame.stack)
 
 
-def note_worth_serving(vm: Interpreter, frame: Frame | None) -> None:
+def note_worth_serving(vm: SegmentState, frame: Frame | None) -> None:
     if vm.generator_server is not None and frame is not None and frame.code.is_generator:
         vm.generator_server.codes.add(frame.code)
 

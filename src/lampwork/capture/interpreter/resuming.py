@@ -19,7 +19,7 @@ from lampwork.capture.interpreter.frames import NULL, Code, Frame
 from lampwork.capture.interpreter.sources import Permanent, Source
 
 if TYPE_CHECKING:
-    from lampwork.capture.interpreter.machine import Interpreter
+    from lampwork.capture.interpreter.segment_state import SegmentState
 
 Saved: TypeAlias = tuple[Any, ...]
 POINT, CALLER, HANDLED, GENERATOR, LOCALS = range(5)
@@ -81,7 +81,7 @@ class Unread:
 _NEVER_DROPPED = (Unread, types.GeneratorType)
 
 
-def read(vm: Interpreter, unread: Unread, *, is_changing: bool = False) -> Any:
+def read(vm: SegmentState, unread: Unread, *, is_changing: bool = False) -> Any:
     value, accesses = unread.value, vm.accesses
     if not vm.watching:
         return value
@@ -92,7 +92,7 @@ def read(vm: Interpreter, unread: Unread, *, is_changing: bool = False) -> Any:
     return accesses.meet_carried(value, unread.source(is_data), is_changing=is_changing)
 
 
-def local(vm: Interpreter, frame: Frame, at: int) -> Any:
+def local(vm: SegmentState, frame: Frame, at: int) -> Any:
     if type(value := frame.locals[at]) is Unread:
         value = frame.locals[at] = read(vm, value)
     return value
@@ -117,7 +117,7 @@ def restore(saved: Saved | Unread) -> tuple[Frame, Any]:
     return frame, entries[CALLER]
 
 
-def open_frame(vm: Interpreter, saved: Saved | Unread) -> tuple[Frame, Any]:
+def open_frame(vm: SegmentState, saved: Saved | Unread) -> tuple[Frame, Any]:
     frame, caller = restore(saved)
     if type(saved) is Unread:
         frame.has_unread_stack = True
@@ -128,7 +128,7 @@ def open_frame(vm: Interpreter, saved: Saved | Unread) -> tuple[Frame, Any]:
     return frame, caller
 
 
-def read_stack(vm: Interpreter, frame: Frame) -> None:
+def read_stack(vm: SegmentState, frame: Frame) -> None:
     """Its top is most often what an opaque call gave, which may differ each time."""
     frame.has_unread_stack, top = False, len(frame.stack) - 1
     is_only_moved = frame.code.opcodes[frame.next] in _MOVING
@@ -140,7 +140,7 @@ def read_stack(vm: Interpreter, frame: Frame) -> None:
             frame.stack[at] = read(vm, unread, is_changing=is_changing)
 
 
-def save(vm: Interpreter, frame: Frame, caller: Any, handled: Any, operands: Sequence[Any] = ()) -> Saved:
+def save(vm: SegmentState, frame: Frame, caller: Any, handled: Any, operands: Sequence[Any] = ()) -> Saved:
     """What the segment made and nothing will read is left out, or every intermediate tensor would be a result.
 
     That doesn't go for what keeps `operands` alive, as the opaque call may take their address or a weak reference.
@@ -163,7 +163,7 @@ def is_handling_an_error(saved: Saved) -> bool:
     return saved[HANDLED] is not None or issubclass(type(saved[-1]), BaseException)
 
 
-def held_by(vm: Interpreter, value: Any) -> list[Any]:
+def held_by(vm: SegmentState, value: Any) -> list[Any]:
     """The value, if it is fresh, and the fresh objects in it."""
     found, pending = {}, [value]
     while pending:
@@ -178,7 +178,7 @@ def held_by(vm: Interpreter, value: Any) -> list[Any]:
     return list(found.values())
 
 
-def is_dropped_noticeably(vm: Interpreter, value: Any) -> bool:
+def is_dropped_noticeably(vm: SegmentState, value: Any) -> bool:
     """The saved frames keep what they held to the end of the segment, which finalisers and weak references can tell."""
     if type(value) is Unread:
         value = value.value
