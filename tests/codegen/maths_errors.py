@@ -18,7 +18,12 @@ from lampwork.ir.dtypes import DType
 from lampwork.ir.scalar_ops import SCALAR_OPS
 
 CHUNK = 1 << 16
-PRECISE = {"exp2": lambda x: 2**x, "log2": lambda x: mpmath.log(x, 2), "exp_of_nonpositive": mpmath.exp}
+PRECISE = {
+    "pow": mpmath.power,
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: mpmath.log(x, 2),
+    "exp_of_nonpositive": mpmath.exp,
+}
 
 
 def arity_of(name):
@@ -45,7 +50,7 @@ def exact_results(name, *arrays):
         return high, 0.0
     low, function = np.zeros_like(high), PRECISE.get(name) or getattr(mpmath, name)
     with mpmath.workprec(100):
-        for i in np.flatnonzero(np.isfinite(high) & np.isfinite(arrays[0]) & (high != 0)):
+        for i in np.flatnonzero(np.isfinite(high) & np.isfinite(arrays).all(0) & (high != 0)):
             arguments = [mpmath.mpf(float(array[i])) for array in arrays]
             low[i] = function(*arguments) - float(high[i]) if all(arguments) and name != "fmod" else 0
     return high, low

@@ -69,6 +69,15 @@ def test_results_that_programs_compare_with_are_exact(target, bits):
 
 
 @on_each_target
+def test_a_power_that_float64_can_hold_is_exact(target):
+    cases = [(x, y, x**y) for x in range(1, 400) for y in range(54) if x**y < 2**53]
+    cases += [(x * x, 0.5, x) for x in range(3000)] + [(x**4, -0.25, 1 / x) for x in (2, 4, 8, 64)]
+    cases += [(2, y, 2.0**y) for y in range(-1074, 1024)] + [(10, y, 10**y) for y in range(23)]
+    bases, exponents, powers = (np.array(column, np.float64) for column in zip(*cases))
+    np.testing.assert_array_equal(compiled("pow", 64, target)(bases, exponents), powers)
+
+
+@on_each_target
 @pytest.mark.parametrize("name", ["tanh", "erf", "sin", "cos"])
 def test_bounded_functions_stay_within_one(target, name):
     one_to_sixteen = np.arange(0x3F800000, 0x41800000, 3, dtype=np.uint32).view(np.float32)

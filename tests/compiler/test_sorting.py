@@ -47,6 +47,19 @@ def test_types_and_dimensions(dtype):
 
 
 @on_gnu_cpp
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.int64, torch.uint8])
+def test_a_few_of_many(dtype):
+    def function(x):
+        return [tensor for k in (0, 1, 7) for down in (False, True) for tensor in x.topk(k, largest=down)]
+
+    def rising(length):  # each element enters the heap, the last too
+        return torch.arange(length).repeat(3, 1).to(dtype)
+
+    makers = [rising, lambda length: with_ties(3, length, dtype=dtype)]
+    agrees(function, *[(make(length),) for make in makers for length in (448, 455, 463, 2001)], dynamic=True)
+
+
+@on_gnu_cpp
 def test_a_long_row_of_integers():
     agrees(
         lambda x: (x.argsort(), x.argsort(descending=True), x[:999].argsort()), lambda: (torch.randint(9, (40_000,)),)

@@ -1,5 +1,7 @@
 """Kernels whose vectors can't follow memory: interleaved results, walks along rows, and transposed convolutions."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,3 +93,25 @@ def test_gradients_of_windows_with_few_places(image, weight, options):
 
 def test_a_batch_of_tiny_products():
     agrees(with_gradients(lambda turns, points: turns @ turns.mT @ points), normal((200, 3, 3), (200, 3, 1)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the fences need mprotect")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_elements_that_lie_close_together(dtype, dynamic, any_target):
+    from fuzz.fences import fenced_copy
+
+    def function(x, near, far):
+        padded = F.pad(x.flip(1), (9, 40)), F.pad(x, (3, 5), "reflect"), F.pad(x, (20, 2), "replicate")
+        return *padded, x.roll(5, 1), x.flatten().flip(0), x.repeat_interleave(3, 1), x[:, near], x[:, far]
+
+    compiled = lampwork.compile(function, dynamic=dynamic)
+    for rows, width in [(2, 7), (2, 16), (3, 77)]:
+        for at_end in (False, True, False):  # a window that passed either end of `x` would crash
+            x = fenced_copy(torch.randint(10_000, (rows * width,)).to(dtype), at_end).view(rows, width)
+            near = (torch.arange(100) * width // 100 + torch.randint(-18, 18, (100,))).clamp(0, width - 1)
+            arguments = x, near, torch.randint(width, (100,))
+            before = sum(version.calls for version in lampwork.versions(compiled))
+            torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=0, atol=0)
+        assert sum(version.calls for version in lampwork.versions(compiled)) == before + 1
+    assert not any(version.torch_ops for version in lampwork.versions(compiled))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lampwork.codegen.cpu import elements
+from lampwork.codegen.cpu import elements, permutes
 from lampwork.codegen.cpu.points import Point
 from lampwork.codegen.cpu.values import BOOL, I8, I32, I64, Cell, Register, Type
 from lampwork.ir.index import Index, from_terms, never_negative, stride_along, terms_of, variables
@@ -81,7 +81,7 @@ class _Place:
                 first = b.select(b.any_lane(mask), first, 0)
             return self._read(self._pointer(first), 1)
         if self._stride not in (1, 2):
-            return self._gather(mask)
+            return self._from_windows(mask) if self._may_lie_close() else self._gather(mask)
 
         first, reach = point.scalar(self._uniform), self._stride * (width - 1) + 1
         if mask is None:
@@ -121,6 +121,42 @@ class _Place:
             masks = [_usable(b.shuffle(held, off, picks)) for picks in (low, high)]
         halves = [self._read(self._pointer(first + skip), width, m) for skip, m in zip((0, width - 1), masks)]
         return b.shuffle(halves[0], halves[1], [2 * lane + (2 * lane >= width) for lane in range(width)])
+
+    def _may_lie_close(self) -> bool:
+        """As the lanes' elements mostly do in a reflection, a roll, a flip or an enlargement."""
+        lanes = permutes.lanes_picked_at_once(self._b.target, self._type)
+        if not lanes or self._point.width % lanes or never_negative(2 * lanes - 1 - self._span):
+            return False
+        return any(len(atoms) == 1 and abs(scale) == 1 for atoms, scale in terms_of(self._varying).items())
+
+    def _from_windows(self, mask: Register | None) -> Register:
+        """Loads the two vectors around a vector's first element and picks from them, if they hold all of its others."""
+        point, b = self._point, self._b
+        lanes, offsets = permutes.lanes_picked_at_once(b.target, self._type), point.per_lane(self._varying)
+        shared, last_start = point.scalar(self._uniform), point.frame.size(self._span - 2 * lanes)
+        windows, misses = [], last_start < 0
+        for first in range(0, point.width, lanes):
+            own = range(first, first + lanes)
+            start = b.greater(b.lesser(b.lane(offsets, first).to(I64) + (shared - lanes), last_start), 0)
+            positions = offsets if point.width == lanes else b.shuffle(offsets, offsets, own)
+            positions += (shared - start).to(offsets.type)
+            is_outside = b.compare("uge", positions, 2 * lanes)
+            if mask is not None:
+                is_outside &= mask if mask.type.lanes in (1, lanes) else b.shuffle(mask, mask, own)
+            windows.append((start, positions.to(I32)))
+            misses |= b.any_lane(is_outside)
+        result = Cell(b.constant(0, self._type.times(point.width)))
+        with b.when(~misses, carry=[result]):
+            parts = []
+            for start, positions in windows:
+                low, high = (self._read(self._pointer(start + skip), lanes) for skip in (0, lanes))
+                parts.append(permutes.pick(low, high, positions))
+            while len(parts) > 1:
+                parts = [b.shuffle(x, y, range(2 * x.type.lanes)) for x, y in zip(parts[::2], parts[1::2])]
+            result.value = parts[0]
+        with b.when(misses, carry=[result]):
+            result.value = self._gather(mask)
+        return result.value
 
     def _gather(self, mask: Register | None) -> Register:
         return self._b.from_lanes([self._read(pointer, 1) for pointer in self._lane_pointers(mask)])

@@ -9,6 +9,7 @@ A radix sort is several times faster on a long row. It is stable, which for a ro
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ SORTING_PREFIX = "lampwork_pairs_"
 _LARGEST = (1 << 63) - 1
 _SHORT_TO_SORT, _SHORT_TO_SELECT = 16, 3  # ranges up to these are left to insertion
 _FEW_IN = 64  # eager selects with a heap if it keeps at most one element in so many
+_PASSED_AT_ONCE = 16  # no more than _FEW_IN, so that a row holds a whole vector
 _DEEPEST = 2 * 64
 _DIGIT_BITS, _SHORTEST_BY_DIGITS = 8, 128
 _LONGEST_WITHOUT_TIES = 4096  # as a rule, among float32 values
@@ -37,15 +39,18 @@ def emit_ordering(frame: Frame, routine: Routine) -> None:
     stored, zero = elements.storage_type(source.dtype), b.constant(0)
     first, end = frame.share(rows)
 
-    def fill(row: Register) -> None:
-        with b.loop(length) as at:
-            value = b.load(b.offset(frame.pointers[source], stored, row * length + at), stored)
-            key = _key(elements.from_storage(value, source.dtype), source.dtype)
-            pairs[at] = _Pair(~key if descending else key, at)
+    def keys(row: Register, at: Register, lanes: int = 1) -> Register:
+        value = b.load(b.offset(frame.pointers[source], stored, row * length + at), stored.times(lanes))
+        key = _key(elements.from_storage(value, source.dtype), source.dtype)
+        return ~key if descending else key
+
+    def fill(row: Register, stop: Register = length) -> None:
+        with b.loop(stop) as at:
+            pairs[at] = _Pair(keys(row, at), at)
 
     with b.loop(end, start=first) as row:
-        fill(row)
         if routine.name == "sort":
+            fill(row)
             is_stable = b.constant(False, BOOL) if stable_from == -1 else length >= frame.size(stable_from)
             may_lack_ties = length <= (_LONGEST_WITHOUT_TIES if source.dtype.is_float else 0)
             compares = Cell(b.constant(True, BOOL))
@@ -57,15 +62,31 @@ def emit_ordering(frame: Frame, routine: Routine) -> None:
                 with b.when(condition & compares.value):
                     kind.call("sort", length, zero)
         else:
-            with b.when(count * _FEW_IN <= length):
-                pairs.call("heap_select", count, length)
+            with b.when((count * _FEW_IN <= length) & (count > 0)):
+                fill(row, count)
+                _stream_through_heap(pairs, count, length, functools.partial(keys, row))
                 pairs.call("heap_sort", count, zero)
             with b.when(count * _FEW_IN > length):
+                fill(row)
                 pairs.call("select", length, count - 1)
                 if routine.name == "top":
                     pairs.call("sort", count - 1, zero)
         with b.loop(count) as at:
             b.store(b.offset(frame.pointers[result], I64, row * count + at), pairs[at].position)
+
+
+def _stream_through_heap(pairs: _Pairs, count: Register, length: Register, keys: Callable[..., Register]) -> None:
+    """As `_heap_select`, but only the heap's keys are stored, and most others are passed a vector at a time."""
+    b = pairs.b
+    pairs.call("heap_select", count, count)
+    with b.loop(length, start=count, step=_PASSED_AT_ONCE) as start:
+        ahead = keys(b.lesser(start, length - _PASSED_AT_ONCE), _PASSED_AT_ONCE)
+        stop = b.lesser(start + _PASSED_AT_ONCE, length)
+        with b.when(b.any_lane(ahead < pairs[0].key)), b.loop(stop, start=start) as at:
+            key = keys(at)
+            with b.when(key < pairs[0].key):
+                pairs[0] = _Pair(key, at)
+                pairs.call("sift", b.constant(0), count)
 
 
 def _key(value: Register, dtype: DType) -> Register:

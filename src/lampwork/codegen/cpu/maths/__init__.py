@@ -12,6 +12,7 @@ from lampwork.codegen.cpu.maths import (
     gamma,
     hyperbolic,
     logarithm,
+    power,
     remainder,
     trigonometric,
     widened,
@@ -54,7 +55,7 @@ FUNCTIONS = {
     "acosh": Function(hyperbolic.acosh, {32: 0.501, 64: 3}),
     "atanh": Function(hyperbolic.atanh, {32: 0.501, 64: 2.5}),
     "hypot": Function(widened.hypot, {32: 0.501}),
-    "pow": Function(widened.power, {32: 0.501}),
+    "pow": Function(power.power, {32: 0.501, 64: 1}),
     "fmod": Function(remainder.fmod, {32: 0, 64: 0}),
     "lgamma": Function(gamma.lgamma, {32: 1.5}),
 }

@@ -43,14 +43,14 @@ def exp_of_nonpositive(x: Register) -> Register:
     form = format_of(x)
     # Twice the polynomial is above 1, so its product with half of 2^k is normal until that half's bits are all zero.
     k, r = _reduce(at_least(x, (1 - form.bias) * LN2), form.bias - 1)
-    return polynomial(r, [2 * c for c in (1.0, *coefficients.EXP_SHORT[x.type.bits])]) * _power_of_two(k)
+    return polynomial(r, [2 * c for c in (1.0, *coefficients.EXP_SHORT[x.type.bits])]) * power_of_two(k)
 
 
 def expm1(x: Register) -> Register:
     b, form = x.builder, format_of(x)
     # Half of 2^k is finite even where 2^k is not.
     k, r = _reduce(at_most(at_least(x, -40.0), form.overflow * LN2), form.bias - 1)
-    half_scale = _power_of_two(k)
+    half_scale = power_of_two(k)
     half = b.fma(half_scale, _expm1_near_zero(r), half_scale - 0.5)
     return b.select(magnitude(x) < 2.0 ** -(form.fraction_bits + 2), x, half + half)
 
@@ -63,7 +63,7 @@ def tanh(x: Register) -> Register:
     k = b.fma(doubled, 1 / LN2, rounder)
     # One part of ln 2 will do: the result depends on r less and less as k grows.
     r = b.fma(k - rounder, -LN2, doubled)
-    scale = _power_of_two(k)
+    scale = power_of_two(k)
     q = b.fma(scale, _expm1_near_zero(r), scale - 1.0)
     return with_sign_of(x, q / (q + 2.0))
 
@@ -81,7 +81,7 @@ def _expm1_near_zero(r: Register) -> Register:
     return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1[r.type.bits]), r)
 
 
-def _power_of_two(biased: Register) -> Register:
+def power_of_two(biased: Register) -> Register:
     form = format_of(biased)
     return (bits_of(biased) << form.fraction_bits).bits_as(form.real)
 

@@ -16,18 +16,18 @@ _LOG10_2_LOW = float(Fraction(Decimal(2).log10(Context(prec=40))) - Fraction(_LO
 
 
 def log(x: Register) -> Register:
-    return _with_edges(x, _natural(*_split(x)))
+    return _with_edges(x, _natural(*split(x)))
 
 
 def log2(x: Register) -> Register:
     b = x.builder
-    e, f = _split(x)
+    e, f = split(x)
     return _with_edges(x, b.fma(f, 1 / LN2, b.fma(f * f, _tail(f, 1 / LN2), e)))
 
 
 def log10(x: Register) -> Register:
     b = x.builder
-    e, f = _split(x)
+    e, f = split(x)
     factor = math.log10(math.e)
     small = b.fma(f, factor, b.fma(f * f, _tail(f, factor), e * _LOG10_2_LOW))
     return _with_edges(x, b.fma(e, _LOG10_2_HIGH, small))
@@ -44,7 +44,8 @@ def log1p(x: Register) -> Register:
     return b.select(x.equals(0.0), x, _with_edges(whole, result))
 
 
-def _split(x: Register) -> tuple[Register, Register]:
+def split(x: Register) -> tuple[Register, Register]:
+    """e and f."""
     b, form = x.builder, format_of(x)
     denormal = x < 2.0 ** (1 - form.bias)
     normal = b.select(denormal, x * 2.0**form.fraction_bits, x)
