@@ -1,7 +1,5 @@
 """Kernels whose vectors can't follow memory: interleaved results, walks along rows, and transposed convolutions."""
 
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,7 +93,7 @@ def test_a_batch_of_tiny_products():
     agrees(with_gradients(lambda turns, points: turns @ turns.mT @ points), normal((200, 3, 3), (200, 3, 1)))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the fences need mprotect")
+@pytest.mark.posix
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_elements_that_lie_close_together(dtype, dynamic, any_target):

@@ -482,3 +482,45 @@ def test_threads_go_through_one_chain_together():
     threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     torch.testing.assert_close(results, {number: list(map(forward, inputs[number])) for number in range(4)})
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM])
+def test_weights_that_a_layer_refers_to_weakly_need_no_cut_of_their_own(layer):
+    def make():
+        recurrent = layer(8, 8, bidirectional=True).requires_grad_(False)
+
+        def function(x):
+            time.time()
+            return recurrent(x)[0]
+
+        return function, None
+
+    settles(make, cuts=1)
+
+
+@pytest.mark.parametrize("holder", ["local", "module"])
+def test_an_object_that_is_dropped_after_a_cut_ends_there(holder):
+    def make():
+        model, log = layers(1)[0], []
+
+        class Resource:
+            def __del__(self):
+                log.append(1)
+
+        @torch.compiler.disable
+        def acquire():
+            if holder == "local":
+                return Resource()
+            model.resource = Resource()
+
+        def function(x):
+            resource = acquire()
+            if holder == "module":
+                resource, model.resource = model.resource, None
+            del resource
+            log.append(2)
+            return model(x)
+
+        return function, log
+
+    settles(make)

@@ -180,14 +180,26 @@ def held_by(vm: SegmentState, value: Any) -> list[Any]:
 
 def is_dropped_noticeably(vm: SegmentState, value: Any) -> bool:
     """The saved frames keep what they held to the end of the segment, which finalisers and weak references can tell."""
-    if type(value) is Unread:
+    if is_unread := type(value) is Unread:
         value = value.value
     elif id(value) not in vm.accesses.olds:
         return False
     if type(value) is types.GeneratorType:
         return value.gi_frame is not None
     is_watched = weakref.getweakrefcount(value) and not callable(value)  # classes, functions and modules last
-    return bool(is_watched) or hasattr(type(value), "__del__")
+    return bool(is_watched or hasattr(type(value), "__del__")) and (is_unread or not _is_in_a_module(vm, value))
+
+
+def _is_in_a_module(vm: SegmentState, value: Any) -> bool:
+    """Whether a callable instance still holds it, as a recurrent layer does the weights that it refers to weakly."""
+    olds = {id(old.source): old for old in vm.accesses.olds.values()}
+    source = vm.accesses.olds[id(value)].source
+    while source.parent is not None and (holder := olds.get(id(source := source.parent))) is not None:
+        if holder.written or holder.before is not None or issubclass(type(holder.value), weakref.ref):
+            break
+        if any(type(vars(cls).get("__call__")) is types.FunctionType for cls in type(holder.value).__mro__):
+            return True
+    return False
 
 
 def without_placeholders(chain: Sequence[Saved]) -> list[Saved]:
