@@ -194,11 +194,12 @@ def _is_in_a_module(vm: SegmentState, value: Any) -> bool:
     """Whether a callable instance still holds it, as a recurrent layer does the weights that it refers to weakly."""
     olds = {id(old.source): old for old in vm.accesses.olds.values()}
     source = vm.accesses.olds[id(value)].source
-    while source.parent is not None and (holder := olds.get(id(source := source.parent))) is not None:
+    while (holder := olds.get(id(source.parent))) is not None:
         if holder.written or holder.before is not None or issubclass(type(holder.value), weakref.ref):
             break
         if any(type(vars(cls).get("__call__")) is types.FunctionType for cls in type(holder.value).__mro__):
             return True
+        source = holder.source
     return False
 
 
