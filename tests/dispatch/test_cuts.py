@@ -524,3 +524,24 @@ def test_an_object_that_is_dropped_after_a_cut_ends_there(holder):
         return function, log
 
     settles(make)
+
+
+@pytest.mark.parametrize("as_comprehension", [False, True])
+def test_a_loop_over_a_small_changing_batch_settles_as_soon_as_it_has_one_body(as_comprehension):
+    def make():
+        inner, outer = layers(2)
+
+        def score(row):
+            return torch.digamma(inner(row) + 2)  # PyTorch's, so the loop can't be a native one
+
+        def appending(x):
+            rows = []
+            for at in range(len(x)):
+                rows.append(score(x[at]))
+            return outer(torch.stack(rows))
+
+        return (
+            lambda x: outer(torch.stack([score(x[at]) for at in range(len(x))]))
+        ) if as_comprehension else appending, None
+
+    settles(make, calls=4, size=[20, 21, 22, 23, 5, 8, 30].__getitem__)

@@ -69,7 +69,9 @@ class Capturing(Holdings):
     def _options(self, segment: Segment, made: Made) -> CaptureOptions:
         request, is_resumed = self.request, segment.point is not None
         recent = len(made.get(segment, ()))
-        static_first = 1 if background.is_in_job() else STATIC_FIRST  # there, each takes many calls' time
+        sizes_have_changed = is_resumed and any(native.record.dynamic for native in self.entry.table.versions)
+        # In the background, each static version takes many calls' time.
+        static_first = 1 if sizes_have_changed or background.is_in_job() else STATIC_FIRST
         has_had_its_static_versions = segment.rounds - bool(recent) >= static_first or recent >= _STATIC_IN_A_CALL
         is_foreseen = request.dynamic is None and not request.ranges and sizes_will_change.get()
         follows_sizes = is_foreseen or request.dynamic

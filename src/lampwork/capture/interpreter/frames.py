@@ -61,6 +61,7 @@ class Code:
         self.loops: dict[int, Any] = {}  # by their heads, the kinds of those that aren't unrolled
         self.unrollable: set[int] = set()  # the heads of the loops whose laps the domain has found to differ
         self.trip_counts: dict[int, int] = {}  # by offset, the length of the first range that was made there
+        self.gathering: set[int] = set()  # the places of the lists that its loops with one body append to
         self._lines: dict[int, int] = {}
         self._handlers: list[Any] | None = None
 

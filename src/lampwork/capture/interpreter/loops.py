@@ -64,12 +64,18 @@ def end_lap(vm: Interpreter, frame: Frame) -> bool:
                 vm.cut(_PURE)
             elif kind is Kind.ONE_BODY and vm.watching and not _goes_on(vm, frame, laps, work):
                 frame.at = head
+                frame.code.gathering |= _places_of_grown_lists(vm)
                 vm.end_segment(kind.value, is_before_real_step=False)
         if vm.watching:
             note_step(vm)
     if vm.watching or vm.is_about_to_stop(frame):
         return False
     return (kind is Kind.NATIVE or laps.count > _MOST_UNWATCHED_LAPS) and native_frames.leave(frame)
+
+
+def _places_of_grown_lists(vm: Interpreter) -> set[int]:
+    changed = [old for old in vm.accesses.olds.values() if type(old.value) is list and old.before is not None]
+    return {old.source.place() for old in changed if len(old.value) > len(old.before)}
 
 
 def _kind_of(vm: Interpreter, frame: Frame, laps: Laps, work: int) -> Kind | None:

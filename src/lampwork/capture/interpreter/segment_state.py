@@ -197,9 +197,11 @@ class SegmentState:
 
     def has_gathered(self, values: list[Any]) -> bool:
         """Whether a list holds what earlier laps of a loop gave, each of which would be one more input."""
-        if self.started_at is None or id(values) not in self.accesses.olds:
+        if self.started_at is None or (old := self.accesses.olds.get(id(values))) is None:
             return False
         frame, head = self.started_at
+        if old.source.place() in frame.code.gathering:
+            return True
         return len(values) > (_MOST_GATHERED if head in frame.code.loops else loops.MOST_LAPS * 4)
 
     def note_drops(self, *values: Any) -> None:
