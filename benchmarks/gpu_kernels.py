@@ -1,6 +1,6 @@
 """Compile every Triton kernel of the benchmark workloads to cubins, and count launches. It needs no GPU.
 
-Fails if a kernel does not compile, spills registers or needs too much shared memory. See docs/gpu.md.
+Fails if a kernel does not compile, spills registers or needs too much shared memory. See docs/testing.md.
 """
 
 from __future__ import annotations

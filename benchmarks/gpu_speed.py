@@ -1,4 +1,4 @@
-"""Measure Lampwork against eager PyTorch and Inductor on a GPU, and print Markdown tables. See docs/gpu.md.
+"""Measure Lampwork against eager PyTorch and Inductor on a GPU, and print Markdown tables. See docs/testing.md.
 
 Each engine compiles in a process of its own, with empty caches and a few cores to itself. When all have compiled, the
 processes take turns to be timed.
