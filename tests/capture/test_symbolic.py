@@ -49,6 +49,11 @@ def shift_in_place(x):
     x[-1, -1] = x.shape[1]
 
 
+def shifted_diagonals(x):
+    count, square = x.shape[1], torch.cat([x[0], x[1]]) @ torch.cat([x[1], x[0]]).T
+    return square.diag(count), torch.diag(square, diagonal=-count), torch.diagonal(square[None], count, 2, 1) + 1
+
+
 ONE_VERSION = {
     "linear": lambda x: F.layer_norm(F.gelu(F.linear(x, WEIGHT)), (6,)),
     "reductions": lambda x: (x.mean(1), x.var((0, 1)), x.amax(0, keepdim=True), x.softmax(1), x.argmax(1)),
@@ -72,6 +77,7 @@ ONE_VERSION = {
     "global pooling": lambda x: (F.avg_pool2d(x, x.shape[1:]), F.max_pool1d(x.mT.contiguous(), x.shape[1])),
     "instance norm": lambda x: F.instance_norm(x.mT, weight=WEIGHT[0], bias=WEIGHT[1], eps=0.1),
     "random": lambda x: F.dropout(x, 0.5) + torch.rand_like(x),
+    "diagonals": shifted_diagonals,
 }
 # These compare sizes, or use them where they can't be followed, so they take more versions.
 SEVERAL_VERSIONS = {
@@ -93,6 +99,7 @@ SEVERAL_VERSIONS = {
     "a write before that": lambda x: x.quantile(0.5, dim=1, interpolation="midpoint"),
     "fractions": lambda x: x[:, : int(x.shape[1] * 0.7)] + round(x.shape[0] / 2) + math.ceil(x.shape[1] / 4),
     "writes": shift_in_place,
+    "diagonals that may be empty": lambda x: (x.diagonal(len(x) - 4), x[..., 0].diag(-len(x)), x[0, 0].diag(len(x))),
 }
 
 
@@ -112,6 +119,36 @@ def test_one_version_serves_every_size(name, mode, assert_same):
 @pytest.mark.parametrize("name", SEVERAL_VERSIONS)
 def test_what_depends_on_a_size_is_guarded(name, assert_same):
     follow(SEVERAL_VERSIONS[name], batches(), assert_same)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_convolution_with_a_group_for_each_sample(dynamic, convolve, trains, assert_same):
+    def modulated(x, style):
+        weight = (TABLE[:12].view(4, 4, 3) * style[:, None, :, None]).flatten(0, 1)
+        return convolve(x.view(1, -1, 9), weight, groups=len(x)).view(len(x), 4, -1).tanh()
+
+    fast, counts = lampwork.compile(modulated, dynamic=dynamic), []
+    for batch in (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 11):
+        arguments = torch.randn(batch, 4, 9), torch.randn(batch, 4)
+        with torch.set_grad_enabled(trains):
+            results = [target(*arguments) for target in (fast, modulated)]
+        assert_same(*results)
+        if trains:
+            torch.testing.assert_close(*[torch.autograd.grad(result.sum(), TABLE) for result in results])
+        versions = lampwork.versions(fast)
+        counts.append((len(versions), sum(version.calls for version in versions if version.kernels)))
+    assert counts[-1][0] == counts[-3][0] and counts[-1][1] > counts[-2][1]
+    assert trains or (len(versions) <= 3 and not any(version.cut for version in versions))
+
+
+def test_groups_that_never_change_keep_their_kernel(assert_same):
+    def blur(x):
+        return F.conv1d(x.mT, FILTER[0, :1].expand(x.shape[2], 1, 3), padding=1, groups=x.shape[2])
+
+    [version] = follow(blur, batches()[:6], assert_same)
+    assert not version.torch_ops
 
 
 def down_and_up(x):

@@ -61,6 +61,10 @@ class ShapeEnv(ABC):
     @abstractmethod
     def pin(self, *sizes: Index) -> None: ...
 
+    @abstractmethod
+    def pin_settings(self, *numbers: Index) -> None:
+        """For those that our kernels need fixed, such as `groups`. If one keeps changing, PyTorch runs the operator."""
+
     def pin_shapes(self, *operands: Any) -> None:
         self.pin(*[size for operand in operands if isinstance(operand, TensorSpec) for size in operand.shape])
 

@@ -254,7 +254,7 @@ def _unshuffled_shape(n: ShapeEnv, x: TensorSpec, factor: int) -> Dims:
 
 @shapes("channel_shuffle")
 def _channel_shuffled_shape(n: ShapeEnv, x: TensorSpec, groups: Index) -> Dims:
-    n.pin(groups)
+    n.pin_settings(groups)
     _divided(n, x.shape[1], n.value(groups))
     return list(x.shape)
 

@@ -178,7 +178,8 @@ def unfold_backward(call: Call, grad: Value, sizes: Shape, dim: int, size: int, 
 @shapes("convolution")
 def _convolution_shape(n: ShapeEnv, x: TensorSpec, weight: TensorSpec, bias: Any, *settings: Any) -> Dims:
     stride, padding, dilation, transposed, extra, groups = settings
-    n.pin(x.shape[1], groups, *stride, *dilation)
+    n.pin_settings(groups, *stride, *dilation)
+    n.pin(x.shape[1])
     n.pin_shapes(weight, bias)
     space, window = x.shape[2:], weight.shape[2:]
     if not transposed:

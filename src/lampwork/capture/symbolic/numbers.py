@@ -15,7 +15,7 @@ from lampwork import logs
 from lampwork.capture.symbolic import widths
 from lampwork.capture.symbolic.equations import progression, respelled, shorter_spelling
 from lampwork.graph.late_numbers import CALCULATED, GIVEN, is_from_data, is_late
-from lampwork.graph.shape_rules import ShapeEnv
+from lampwork.graph.shape_rules import ShapeEnv, assume
 from lampwork.ir import index
 from lampwork.ir.index import Formula, Index, Symbol
 from lampwork.program.numbers import FUNCTIONS
@@ -128,6 +128,7 @@ class Numbers(ShapeEnv):
         self.settled: dict[Any, Index] = {}  # late symbols that have turned out to be constants
         self.unasked: list[Fact | None] | None = None  # see `leaves_unasked`
         self.before_fixing: Callable[[Index | None], None] | None = None  # it may raise to keep C++ from doing so
+        self.keeps_changing: Callable[[int], bool] = lambda value: False  # is asked of each symbolic setting
         self.on_fact: Callable[[Fact], None] = lambda fact: None  # is told each new one that the guards will test
         self.fixed_by_derivatives: dict[Any, Any] = {}  # by line and operator, what its derivative had to assume
         self._where = where
@@ -318,6 +319,11 @@ class Numbers(ShapeEnv):
                 self.values[bounded] = self.values[count]
         self._tighter = tighter
         return [tighter.get(symbol, symbol) for symbol in symbols]  # type: ignore[misc]
+
+    def pin_settings(self, *numbers: Index) -> None:
+        symbolic = [number for number in map(self.simplify, numbers) if not isinstance(number, int)]
+        assume(not any(self.keeps_changing(self.value(number)) for number in symbolic))
+        self.pin(*symbolic)
 
     def pin(self, *sizes: Index) -> None:
         """Gives up following these sizes: every symbol in them must keep its present value."""

@@ -1,4 +1,4 @@
-"""Functions for stand-ins, where PyTorch's own need fixed sizes: pooling, cells, and in older releases products."""
+"""Functions for stand-ins, where PyTorch's own need fixed sizes: pooling, cells, diagonals, and old products."""
 
 from __future__ import annotations
 
@@ -32,6 +32,21 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _max_pool_1d(*args: Any, **kwargs: Any) -> Tensor:
     return torch.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
+def _diagonal(input: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """PyTorch's takes only a plain integer for its offset."""
+    if isinstance(offset, torch.SymInt):
+        dim, skipped = (dim2, offset) if offset >= 0 else (dim1, -offset)
+        if skipped < input.shape[dim]:
+            return input.narrow(dim, skipped, input.shape[dim] - skipped).diagonal(0, dim1, dim2)
+    return input.diagonal(offset, dim1, dim2)
+
+
+def _diag(input: Tensor, diagonal: Any = 0) -> Tensor:
+    if input.dim() != 2 or not isinstance(diagonal, torch.SymInt):
+        return input.diag(diagonal)
+    return _diagonal(input, diagonal).clone(memory_format=torch.contiguous_format)
 
 
 def _gates(count: int, x: Tensor, state: Tensor, *weights: Tensor) -> tuple[Any, Any]:
@@ -70,6 +85,8 @@ _PRODUCTS: dict[int, Callable[..., Any]] = {
 }
 _SPELLED_OUT: dict[int, Callable[..., Any]] = {
     id(torch.max_pool1d): _max_pool_1d,
+    **dict.fromkeys([id(torch.diagonal), id(Tensor.diagonal)], _diagonal),
+    **dict.fromkeys([id(torch.diag), id(Tensor.diag)], _diag),
     id(torch.gru_cell): _gru_cell,
     id(torch.lstm_cell): _lstm_cell,
     **(_PRODUCTS if torch.__version__ < "2.13" else {}),

@@ -69,6 +69,7 @@ class Tracer:
         self.meanings: dict[str, str] = {}  # of the symbols that are read from results
         self.selected: dict[TracedCall, torch.Tensor] = {}  # the positions that each mask selects
         # Where a result's sizes follow from those of the operands: the latter, and the reads of the former.
+        self.numbers.keeps_changing = self._keeps_changing
         self.unruled: dict[TracedCall, tuple[list[Index], list[TracedCall]]] = {}
         self.places: Counter[Any] = Counter()  # how often each line has called each operator that was measured
 
@@ -292,6 +293,13 @@ class Tracer:
             if not (may_select or traits.is_composite):
                 self.unruled[call] = fresh.operand_sizes, fresh.reads
         fresh.emit_reads()
+
+    def _keeps_changing(self, setting: int) -> bool:
+        """Unless every size was made a symbol in advance, only one that has changed, or was marked, is a symbol."""
+        line = "setting at", str(self.recorder.trace.where())
+        self.places[line] += 1
+        earlier = self.policy.history.observe((line, self.places[line]), setting)
+        return not self.policy.frees_arguments or any(value != setting for value in earlier)
 
     def _bound_scalars(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], specs: list[Any]) -> None:
         """An integer is followed only while the tensors' types hold it."""
