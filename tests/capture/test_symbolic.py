@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -78,6 +79,9 @@ ONE_VERSION = {
     "instance norm": lambda x: F.instance_norm(x.mT, weight=WEIGHT[0], bias=WEIGHT[1], eps=0.1),
     "random": lambda x: F.dropout(x, 0.5) + torch.rand_like(x),
     "diagonals": shifted_diagonals,
+    "sizes through NumPy": lambda x: (
+        x.view(-1, int(np.prod(x.shape[1:]))) + int(np.ceil(len(x) / 2)) - int(np.floor(len(x) / -3))
+    ),
 }
 # These compare sizes, or use them where they can't be followed, so they take more versions.
 SEVERAL_VERSIONS = {
@@ -99,6 +103,12 @@ SEVERAL_VERSIONS = {
     "a write before that": lambda x: x.quantile(0.5, dim=1, interpolation="midpoint"),
     "fractions": lambda x: x[:, : int(x.shape[1] * 0.7)] + round(x.shape[0] / 2) + math.ceil(x.shape[1] / 4),
     "writes": shift_in_place,
+    "NumPy's own types": lambda x: (
+        x + 1,
+        repr(np.ceil(len(x) / 2)),
+        repr(np.prod(x.shape)),
+        int(np.prod(x.shape[3:])),
+    ),
     "diagonals that may be empty": lambda x: (x.diagonal(len(x) - 4), x[..., 0].diag(-len(x)), x[0, 0].diag(len(x))),
 }
 

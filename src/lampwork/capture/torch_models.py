@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import sys
 import types
@@ -12,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lampwork import _torch
-from lampwork.capture.interpreter import attributes, library_models
+from lampwork.capture.interpreter import attributes, library_models, lookahead
 from lampwork.capture.interpreter.models import Model, members, model
 from lampwork.capture.interpreter.operators import read_plain
 from lampwork.capture.switches import is_known_mode
+from lampwork.capture.symbolic.numbers import Varying
 
 if TYPE_CHECKING:
     from lampwork.capture.domain import TensorInterpreter as VM
@@ -83,6 +85,11 @@ def numpy_scalar_types() -> list[type]:
 def _numpy_function(vm: VM, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Model code does some of its arithmetic on sizes with NumPy."""
     vm.accesses.pin(function)
+    if len(args) == 1 and not kwargs and vm.frame and lookahead.after_passing_to(int, vm.frame) is not None:
+        # NumPy's scalars can't be symbols, but `int` hides which type it was given.
+        is_rounding = function.__name__ in ("ceil", "floor", "trunc") and type(args[0]) is Varying
+        if is_rounding or (function.__name__ == "prod" and type(args[0]) is torch.Size):
+            return vm.call(getattr(math, function.__name__), args)
     result = library_models.pure(vm, function, *args, **kwargs)
     if type(result) not in vm.atom_types:
         vm.give_up(f"it makes an array with numpy.{function.__name__}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from lampwork.capture.interpreter.frames import Code, Frame
+from lampwork.capture.interpreter.frames import NULL, Code, Frame
 from lampwork.capture.interpreter.sources import MISSING
 
 _ONLY_PUSHING = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
@@ -42,3 +42,12 @@ def _instructions(code: Code, at: int) -> Iterator[tuple[str, int]]:
         _, argument, following = code.steps[at]
         yield dis.opname[code.opcodes[at]], argument
         at = following
+
+
+def after_passing_to(function: Any, frame: Frame) -> int | None:
+    """If the result of the call being made is at once the only argument of `function`, the instruction after that."""
+    code, at = frame.code, frame.next
+    at = code.steps[at][2] if dis.opname[code.opcodes[at]] == "PRECALL" else at
+    is_called_on_it = dis.opname[code.opcodes[at]] == "CALL" and code.steps[at][1] == 1
+    is_callee = {id(callee) for callee in frame.stack[-2:]} == {id(function), id(NULL)}
+    return code.steps[at][2] if is_called_on_it and is_callee and not frame.open_calls else None

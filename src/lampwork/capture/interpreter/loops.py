@@ -10,8 +10,8 @@ import enum
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lampwork.capture.interpreter import iterators, native_frames
-from lampwork.capture.interpreter.frames import ITERATOR_SLOTS, NULL, Code, Frame
+from lampwork.capture.interpreter import iterators, lookahead, native_frames
+from lampwork.capture.interpreter.frames import ITERATOR_SLOTS, Code, Frame
 from lampwork.capture.interpreter.iterators import Counter
 
 if TYPE_CHECKING:
@@ -152,13 +152,9 @@ def is_iterated(vm: Interpreter) -> bool:
 
 def _is_reversed(vm: Interpreter) -> bool:
     """Likewise, by way of `reversed`."""
-    if (frame := _calling_frame(vm)) is None:
+    if (frame := _calling_frame(vm)) is None or (after := lookahead.after_passing_to(reversed, frame)) is None:
         return False
-    code, at = frame.code, frame.next
-    at = code.steps[at][2] if dis.opname[code.opcodes[at]] == "PRECALL" else at
-    is_called_on_it = dis.opname[code.opcodes[at]] == "CALL" and code.steps[at][1] == 1
-    is_reversed = {id(callee) for callee in frame.stack[-2:]} == {id(reversed), id(NULL)}
-    return is_called_on_it and is_reversed and code.opcodes[code.steps[at][2]] == _GET_ITER
+    return frame.code.opcodes[after] == _GET_ITER
 
 
 def _calling_frame(vm: Interpreter) -> Frame | None:
