@@ -50,15 +50,17 @@ eager's on those inputs or on four nearby ones, plus four roundings at the size 
 
 ### In other kinds of version
 
-The same comparison, on the first samples of every entry in a seeded order. Only calls that a version of that kind took
-are counted: a size that is fixed, or an operator that has nothing to freeze, makes none. A `symbolic` version is
-called with each size and each Python number changed in turn, to 0, 1, negative, huge and non-finite ones too, and
-`saved` is that version after a trip through a file. `budget` recomputes the operator in the backward pass, `autocast`
-is to bfloat16, and `frozen` takes the operands after the first for weights. `second` differentiates the gradients,
-which are taken inside the compiled call and outside it by turns.
+The same comparison runs on a seeded choice of each entry's samples, in these kinds of version:
 
-| Kind | Type | Entries | Samples each, at most | Samples run | In such a version | Calls | Entries that disagree |
-|---|---|--:|--:|--:|--:|--:|--:|
+- `symbolic`: each size and Python number is changed in turn, also to 0, 1, negative, huge and non-finite values.
+- `saved`: that symbolic version, saved to a file and loaded.
+- `budget`: the operator is computed again in the backward pass.
+- `second`: second derivatives, taken inside and outside the compiled call by turns.
+- `autocast`: to bfloat16.
+- `frozen`: every operand after the first is a frozen weight.
+
+| Kind | Entries, over all types | Samples each, at most | Samples run | In such a version | Calls | Disagreeing |
+|---|--:|--:|--:|--:|--:|--:|
 {kinds}
 
 ```sh
@@ -137,9 +139,14 @@ def _total(dtype, operators, compiled, modules, compiled_modules, run, whole, fa
     return _row(dtype, operators, share, modules or "", compiled_modules if modules else "", extent, failed)
 
 
+def _kind(kind, totals):
+    entries, most, *others = zip(*[counts for unit, counts in totals.items() if unit.split()[0] == kind])
+    return _row(f"`{kind}`", *[f"{count:,}" for count in (sum(entries), max(most), *map(sum, others))])
+
+
 def render(measured):
     totals = "\n".join(_total(dtype, *counts) for dtype, counts in measured["totals"].items())
-    kinds = "\n".join(_row(*unit.split(), *[f"{n:,}" for n in counts]) for unit, counts in measured["kinds"].items())
+    kinds = "\n".join(_kind(kind, measured["kinds"]) for kind in KINDS)
     lines = [INTRODUCTION.format(**{**measured, "totals": totals, "kinds": kinds})]
     if disagreements := gaps.disagreements(measured):
         lines += ["## Known disagreements", "", "| Entry | Types | What differs |", "|---|---|---|"]

@@ -54,19 +54,12 @@ FAULTS = {
         "Rounding, in one ill-conditioned sample. Our error is 4.7e-6 and eager's 3e-7, but eager's reaches 8.8e-6 on "
         "inputs a rounding away."
     ),
-    "nn.functional.linear_cross_entropy.chunked_none": (
-        "One sample with an infinite class weight. Eager rounds a tiny log-probability to zero, and gets NaN. We keep "
-        "it and get an infinity, as eager does in float32."
-    ),
-    "nn.functional.nll_loss": (
-        "For a permuted 4-D input, eager's backward pass raises that it must be contiguous. Ours gives the gradient."
-    ),
     "module.nn.MultiheadAttention": "Rounding, in one sample of a second derivative: 2e-6, in terms that cancel.",
     "nn.functional.gelu": (
         "At infinity we give infinity. So does eager, but for its AVX-512 code on contiguous tensors, which gives NaN."
     ),
     **dict.fromkeys(
-        ["nn.functional.conv1d", "nn.functional.conv3d", "nn.functional.conv_transpose1d"],
+        [f"nn.functional.conv{kind}" for kind in ("1d", "2d", "3d", "_transpose1d", "_transpose3d")],
         "In bfloat16 with AVX-512, eager spreads NaN from an infinity to results that it has no part in. We don't, "
         "nor does eager in float32.",
     ),
