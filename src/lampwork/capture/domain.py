@@ -115,6 +115,7 @@ class TensorDomain(Domain):
     def _note_fact(self, fact: Fact) -> None:
         if self.vm.frame is not None:
             self.vm.accesses.note_fixed(fact)
+            self.vm.note_fixed_size()
 
     def adopt(self, value: Any, source: Source) -> bool:
         if not self.is_leaf(value):

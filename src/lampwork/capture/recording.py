@@ -243,9 +243,9 @@ class Capture:
             return graph
 
         if plan is not None and not plan.is_spent and tracer.numbers.values:
-            from lampwork.capture.gradients.settling import settled
+            from lampwork.capture.gradients import settling
 
-            graph, plan = settled(recorder, make_graph, self.inputs, plan, written)
+            graph, plan = settling.settled(recorder, make_graph, self.inputs, plan, written)
             if vm.may_cut:
                 tracer.policy.history.note_derivatives(tracer.numbers.fixed_by_derivatives)
         specs = {source: tracer.simplified(domain.inputs[source].value.spec) for source in guards.leaves}
@@ -291,7 +291,11 @@ class Capture:
             return found and as_written(found)
 
         is_dynamic = tracer.follows_anything()
-        graph = graph or make_graph(tracer.numbers.tighten(symbols))
+        bounded = tracer.numbers.tighten(symbols)
+        if graph is None or plan is None:
+            graph = make_graph(bounded)
+        else:
+            settling.give_bounds(graph, plan, dict(zip(symbols, bounded)))
         for node in graph.graph.find_nodes(op="placeholder")[len(self.inputs) :]:
             if isinstance(size := spec_of(node), Symbol):
                 annotate(node, bounds=tracer.bounds.get(size))

@@ -14,7 +14,7 @@ import torch
 from lampwork import logs
 from lampwork.capture import tensor_guards
 from lampwork.capture.interpreter import SUPPORTED, loops
-from lampwork.capture.interpreter.cuts import Site
+from lampwork.capture.interpreter.cuts import KEEPS_CHANGING, Site
 from lampwork.capture.interpreter.resuming import Saved, is_handling_an_error
 from lampwork.capture.interpreter.unwatched import Returned, finish_frame, throw_into
 from lampwork.capture.symbolic.history import CaptureOptions
@@ -211,7 +211,7 @@ class Misses(Capturing):
         if action is Action.CUT:
             assert suspect is not None
             if not loops.give_one_body(suspect.code, suspect.at):
-                suspect.mark("what it gives keeps changing, and Python depends on it")
+                suspect.mark(KEEPS_CHANGING)
             self._drop_each(segment, lambda native: suspect in native.check_sites or not native.record.calls)
             made.pop(segment, None)
         elif action is Action.EVICT:

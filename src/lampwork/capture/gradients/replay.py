@@ -136,6 +136,10 @@ def evaluate(
                 values[node] = standing_in(results, spec_of(node), mode.numbers)
             elif node.target is aten.copy.default:
                 values[node] = run_node(node, operands.__getitem__, list(map(size, tensor_spec(node).strides)))
+            elif mode is not None and mode.numbers.values and _needs_no_derivative(node, operands):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
+                with _torch.without_dispatch_modes(), torch.no_grad():
+                    values[node] = mode.__torch_dispatch__(node.target, (), args, kwargs)
             elif node.op == "call_function":
                 values[node] = (_restride if _only_restrides(node) else run_node)(node, operands.__getitem__)
             if isinstance(spec_of(node), Symbol):
@@ -148,6 +152,13 @@ def evaluate(
                 if last_reader[operand] is node:
                     del values[operand]
     return [found[node] for node in wanted]
+
+
+def _needs_no_derivative(node: fx.Node, operands: dict[fx.Node, Any]) -> bool:
+    """Such an operator can go round autograd, whose layer would take a composite apart and fix its sizes."""
+    if not isinstance(node.target, _torch.OpOverload) or notes(node).new_history or is_view(node):
+        return False
+    return bool(notes(node).untracked) or not any(t.requires_grad for t in tensors_in(list(operands.values())))
 
 
 def _is_tracked_layer_norm_backward(node: fx.Node) -> bool:
@@ -347,7 +358,12 @@ def _attempting(record: Callable[[_Replay], _T], pieces: list[Piece], numbers: N
     try:
         return attempt(is_abstract=True)
     except (CheckFailed, Inexpressible):  # a check or a size may depend on the values that the abstract run left out
-        return attempt(is_abstract=False)
+        try:
+            return attempt(is_abstract=False)
+        except CheckFailed:
+            if (node := replays[-1].culprit) is not None:
+                numbers.fixed_by_derivatives[origin_of(node), node.target] = tuple(numbers.values.values())
+            raise
     finally:
         numbers.unasked, numbers.on_fact = None, on_fact
 

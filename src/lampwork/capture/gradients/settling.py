@@ -12,10 +12,11 @@ import torch
 from lampwork.capture.gradients.pieces import divide
 from lampwork.capture.gradients.plan import Derivative, GradientPlan
 from lampwork.capture.gradients.replay import NeedsFixedSizes, record_joint
+from lampwork.capture.gradients.sizes import at_sizes
 from lampwork.capture.symbolic.numbers import Numbers
 from lampwork.capture.trace import Inexpressible, Underivable
 from lampwork.errors import CheckFailed
-from lampwork.graph.normal_form import NormalForm
+from lampwork.graph.normal_form import NormalForm, annotate, spec_of
 from lampwork.ir.index import Symbol
 
 if TYPE_CHECKING:
@@ -89,6 +90,15 @@ def settled(
             if before[0] == len(numbers.replacements):
                 raise Inexpressible("its backward pass needs fixed sizes, and it has none") from None
     return None, plan
+
+
+def give_bounds(graph: NormalForm, plan: GradientPlan, bounded: dict[Symbol, Symbol]) -> None:
+    """Gives a settled call's symbols the lower bounds that are known only once its guards are made."""
+    assert plan.derivative is not None
+    if changes := {old: new for old, new in bounded.items() if old != new}:
+        for node in (*graph.graph.nodes, *plan.derivative.joint.graph.nodes):
+            if node.op != "output":
+                annotate(node, spec=at_sizes(spec_of(node), changes))
 
 
 def adopt_floats(recorder: Recorder, floats: dict[str, Any]) -> None:

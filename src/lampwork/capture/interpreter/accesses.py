@@ -57,8 +57,8 @@ class Old:
     """What is known of one old object. Holding the object keeps its id from being reused."""
 
     __slots__ = (
-        "before", "changed_at", "given", "is_read_whole", "is_rewritten", "is_sized", "read", "source", "value",
-        "written",
+        "before", "changed_at", "given", "is_open", "is_read_whole", "is_rewritten", "is_sized", "read", "source",
+        "value", "written",
     )  # fmt: skip
 
     def __init__(self, value: Any, source: Source) -> None:
@@ -69,6 +69,7 @@ class Old:
         self.changed_at: dict[Any, Any] = {}  # by key or slot, the line that last wrote it
         self.before: Any = None  # a container's contents before the first write
         self.is_sized = self.is_read_whole = False
+        self.is_open = False  # see `open_sequences`
         self.is_rewritten = False  # changed in a way that is replayed by storing its final contents
 
 
@@ -87,6 +88,7 @@ class AccessLog:
     def __init__(self, domain: Domain, give_up: Callable[..., None], on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self.note_fixed: Callable[[Any], None] = lambda value: None  # is told each value or size that a guard fixes
+        self.cut_if_open: Callable[[Any], None] = lambda sequence: None
         self._is_resumed = False
         self.advanced_through: dict[int, Any] = {}  # by the id of an old iterator, the one that draws from it
         self.atom_types = ATOM_TYPES | domain.atom_types
@@ -338,6 +340,7 @@ class AccessLog:
         old = self.olds.get(id(container))
         if old is None or old.is_read_whole or isinstance(container, tuple):
             return
+        self.cut_if_open(container)
         old.is_read_whole = True
         self.domain.fix(list(old.given.values()))  # whoever reads the container itself finds the plain numbers
         contents = old.before if old.before is not None else contents_of(container)

@@ -223,6 +223,7 @@ def _move_to_end(vm: VM, method: Any, mapping: Any, /, key: Any, last: Any = Tru
 @model(*members(_SEQUENCES, "__getitem__ __mul__ __rmul__"))
 def _select(vm: VM, method: Any, sequence: Any, where: Any, /) -> Any:
     if type(where) is not int:
+        vm.accesses.cut_if_open(sequence)
         read_plain(vm, where, leaves=True)
     is_element = method.__name__ == "__getitem__" and type(where) is int
     if is_element and (element := vm.accesses.read_element(sequence, where)) is not MISSING:
@@ -254,6 +255,7 @@ def _extend(vm: VM, method: Any, sequence: Any, values: Any, /) -> Any:
 
 @model(*members((list, deque), "__setitem__ insert"))
 def _place(vm: VM, method: Any, sequence: Any, where: Any, value: Any, /) -> None:
+    vm.accesses.cut_if_open(sequence)
     read_plain(vm, where, leaves=True)
     value = list(iterate(vm, value)) if type(where) is slice else value
     vm.accesses.rewrite(sequence)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from lampwork.capture.interpreter.frames import NULL, Code, Frame
 from lampwork.capture.interpreter.resuming import Saved, Unread
 
+KEEPS_CHANGING = "what it gives keeps changing, and Python depends on it"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _CALLING = {dis.opmap[name]: name for name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") if name in dis.opmap}
 _PASSING_ON = dis.opmap["CALL_FUNCTION_EX"]
@@ -68,22 +69,23 @@ class Site(NamedTuple):
 def site_of(frame: Frame, user: Frame | None) -> Site:
     """`user` is the innermost frame of the user's that it runs under."""
     caller = (id(user.code), user.at) if user is not None and user is not frame else None
-    return Site(frame.code, frame.at, (callee_name(frame), caller))
+    callee = callee_of(frame)
+    return Site(frame.code, frame.at, (None if callee is NULL else name_of(callee), caller))
 
 
-def callee_name(frame: Frame) -> str | None:
-    """Of the call that a resumable frame is making."""
+def callee_of(frame: Frame) -> Any:
+    """Of the call that a resumable frame is making, or else NULL."""
     if (kind := _CALLING.get(frame.code.opcodes[frame.at])) is None:
-        return None
+        return NULL
     argument = frame.code.steps[frame.at][1]
     if kind == "CALL_FUNCTION_EX":
         argument = 2 if sys.version_info >= (3, 14) or argument & 1 else 1
     depth = argument + 2 + (kind == "CALL_KW")
     if len(frame.operands) < depth:
-        return None
+        return NULL
     first, second = frame.operands[-depth], frame.operands[1 - depth]
     first, second = (value.value if type(value) is Unread else value for value in (first, second))
-    return name_of(second if first is NULL else first)
+    return second if first is NULL else first
 
 
 def name_of(callee: Any) -> str:

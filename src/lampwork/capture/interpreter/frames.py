@@ -62,6 +62,11 @@ class Code:
         self.unrollable: set[int] = set()  # the heads of the loops whose laps the domain has found to differ
         self.trip_counts: dict[int, int] = {}  # by offset, the length of the first range that was made there
         self.gathering: set[int] = set()  # the places of the lists that its loops with one body append to
+        self.body_laps: dict[int, int] = {}  # by its head, how many laps a body holds while its loop is short
+        # See `open_sequences`: by site, the first length that was made; and where open ones have been seen.
+        self.lengths: dict[Any, int] = {}
+        self.open_locals: set[int] = set()
+        self.open_operands: set[tuple[int, int]] = set()  # the next instruction's offset, and a place on the stack
         self._lines: dict[int, int] = {}
         self._handlers: list[Any] | None = None
 
@@ -105,9 +110,9 @@ class Code:
 
 class Frame:
     __slots__ = (
-        "after_delegation", "at", "builtins", "code", "generator", "globals", "handled", "has_unread_stack",
-        "is_resumable", "keywords", "laps", "locals", "logged", "next", "open_calls", "operands", "parent", "stack",
-        "suspended", "work_on_entry",
+        "after_delegation", "at", "builtins", "code", "generator", "globals", "handled", "has_fixed_a_size",
+        "has_unread_stack", "is_resumable", "keywords", "laps", "locals", "logged", "next", "open_calls", "operands",
+        "parent", "stack", "suspended", "work_on_entry",
     )  # fmt: skip
 
     def __init__(self, code: Code, scope: dict[str, Any], builtins: dict[str, Any], local_values: list[Any]) -> None:
@@ -122,6 +127,7 @@ class Frame:
         self.generator: Any = None  # its state, while it runs as one
         # A frame can be saved if the results of all that are running go straight to their callers' stacks.
         self.is_resumable = self.has_unread_stack = False
+        self.has_fixed_a_size = False  # in the running instruction
         self.open_calls = 0  # that the running instruction has made, and whose results it will work on
         self.operands: list[Any] = []  # the stack before the running instruction
         self.logged = -1  # how many effects and operators there were then; negative once it can't be started again

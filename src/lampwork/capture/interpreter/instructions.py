@@ -88,7 +88,10 @@ def _swap(vm: VM, frame: Frame, arg: int) -> None:
 @handles("LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_CLOSURE")
 def _load_local(vm: VM, frame: Frame, arg: int) -> None:
     if type(value := frame.locals[arg]) is Unread:
-        value = local(vm, frame, arg)
+        if value.is_best_unread and vm.watching and frame.is_resumable:
+            frame.has_unread_stack = True
+        else:
+            value = local(vm, frame, arg)
     if value is NULL:
         raise _unbound(frame, arg)
     frame.stack.append(value)

@@ -51,6 +51,9 @@ class Counter:
         self.at = at + self.step
         return _element(operator.getitem, self.pattern, at)
 
+    def laps_left(self) -> int:
+        return max(0, -((int(self.at) - int(self.stop)) // self.step))
+
     def as_iterator(self) -> Any:
         return iter(range(self.at, self.stop, self.step)) if self.pattern is None else self
 
@@ -102,6 +105,14 @@ def has_more(vm: Interpreter, iterator: Any, number: int) -> bool:
     source = Source(old.source, _HAS_ELEMENTS, old.read[_UPCOMING].operand + number)
     source.tests.append((s.IDENTICAL, has_enough))
     return has_enough
+
+
+def elements_left(iterator: Any) -> int | None:
+    """Of a range, or of an iterator over built-in sequences. None for anything else. Nothing is guarded."""
+    parts = _parts(iter(iterator) if type(iterator) is range else iterator)
+    if not parts or not _OF_SEQUENCES.issuperset(map(type, parts)):
+        return None
+    return int(min(part.__length_hint__() for part in parts))
 
 
 def has_elements(iterator: Any, number: int) -> bool:

@@ -82,7 +82,8 @@ def _kind_of(vm: Interpreter, frame: Frame, laps: Laps, work: int) -> Kind | Non
     iterator = iterator_of(frame)
     if type(iterator) is Counter and vm.domain.roller.is_rolling(iterator):
         return None
-    if type(iterator) is Counter and iterator.is_open_ended:
+    old = vm.accesses.olds.get(id(iterator))
+    if (type(iterator) is Counter and iterator.is_open_ended) or (old is not None and old.is_open):
         frame.code.loops[frame.next] = Kind.ONE_BODY
     elif laps.count > MOST_LAPS and work - laps.work > _LITTLE_WORK:
         frame.code.loops[frame.next] = Kind.ONE_BODY
@@ -98,9 +99,18 @@ def iterator_of(frame: Frame) -> Any:
 def _goes_on(vm: Interpreter, frame: Frame, laps: Laps, work: int) -> bool:
     """A body is one lap or a fixed number of them, so that the last few laps need no version for each count."""
     if laps.count == 1 and vm.started_at == (frame, frame.next) and work:
-        planned = min(_BODY_WORK // work, _MOST_UNROLLED)
-        laps.planned = planned if planned > 1 and iterators.has_more(vm, iterator_of(frame), planned - 1) else 1
+        laps.planned = _laps_in_body(vm, frame, min(_BODY_WORK // work, _MOST_UNROLLED))
     return laps.count < laps.planned
+
+
+def _laps_in_body(vm: Interpreter, frame: Frame, most: int) -> int:
+    """No more than the loop had when it was first seen, so that its versions are all made early, unless it gets long."""
+    iterator = iterator_of(frame)
+    left = iterator.laps_left() if type(iterator) is Counter else iterators.elements_left(iterator)
+    usual = min(most, frame.code.body_laps.setdefault(frame.next, most if left is None else left + 1))
+    if usual < most and iterators.has_more(vm, iterator, MOST_LAPS):
+        return most
+    return usual if usual > 1 and iterators.has_more(vm, iterator, usual - 1) else 1
 
 
 def give_one_body(code: Any, at: int) -> bool:

@@ -111,7 +111,7 @@ class Interpreter(SegmentState):
 
     def _return_through_saved_frames(self, errors: list[Any], is_resumable: bool) -> Any:
         """`errors` holds what is to be raised in the next, if anything. A local would make a cycle of its traceback."""
-        frame, self._saved_caller = resuming.open_frame(self, self._saved_caller)
+        frame = self._open_saved_caller()
         self.started_at = (frame, frame.next) if self.watching else None
         while True:
             if state := frame.generator:
@@ -132,7 +132,7 @@ class Interpreter(SegmentState):
                 if errors[0] is None:
                     return value
                 raise errors.pop()
-            frame, self._saved_caller = resuming.open_frame(self, self._saved_caller)
+            frame = self._open_saved_caller()
             is_resumable, self._steps_owed = True, 0
             if errors[0] is None and state:
                 continue_loop(frame, MISSING if state.frame is None else value)
@@ -305,6 +305,8 @@ class Interpreter(SegmentState):
             self.note_change()
 
     def _before_instruction(self, frame: Frame) -> None:
+        if frame.has_fixed_a_size:
+            self._look_at_what_was_made(frame)
         if not self.watching:
             frame.operands = []
             if self._steps_owed:
@@ -323,8 +325,7 @@ class Interpreter(SegmentState):
             elif self.cuts_by_choice and len(self.domain.work) > MOST_WORK and self.domain.can_cut():
                 self.end_segment(f"its graph has reached {MOST_WORK} nodes", is_before_real_step=False)
         if frame.has_unread_stack:
-            resuming.read_stack(self, frame)
-            frame.operands = frame.stack.copy()
+            self._read_stack(frame)
 
     def _unwind(self, frame: Frame, error: BaseException, *, is_reraised: bool) -> bool:
         """Moves the frame to its handler for the current instruction, if it has one."""

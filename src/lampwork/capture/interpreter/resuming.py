@@ -54,10 +54,11 @@ def point_of(frame: Frame) -> ResumePoint:
 class Unread:
     """An entry of a saved frame that the segment has not looked at, so that no guard speaks of it."""
 
-    __slots__ = ("_sources", "index", "label", "parent", "value")
+    __slots__ = ("_sources", "index", "is_open", "label", "parent", "value")
 
     def __init__(self, parent: Unread | None, index: int, value: Any, label: str | None = None) -> None:
         self.parent, self.index, self.value, self.label = parent, index, value, label
+        self.is_open = False  # see `open_sequences`
         self._sources: dict[bool, Source] = {}
 
     @staticmethod
@@ -74,6 +75,11 @@ class Unread:
             source.label = self.label
         return self._sources[is_argument]
 
+    @property
+    def is_best_unread(self) -> bool:
+        """Unlike a list, a tuple or a range is guarded whole as soon as it is read."""
+        return self.is_open and type(self.value) in (tuple, range)
+
     def expect(self) -> None:
         self.source().tests.append((s.IDENTICAL, self.value))
 
@@ -89,7 +95,10 @@ def read(vm: SegmentState, unread: Unread, *, is_changing: bool = False) -> Any:
         unread.expect()
         return value
     is_data = vm.domain.is_leaf(value) or type(value) in vm.atom_types or s.container_base(value) is not None
-    return accesses.meet_carried(value, unread.source(is_data), is_changing=is_changing)
+    given = accesses.meet_carried(value, unread.source(is_data), is_changing=is_changing)
+    if unread.is_open and (old := accesses.olds.get(id(value))) is not None:
+        old.is_open = True
+    return given
 
 
 def local(vm: SegmentState, frame: Frame, at: int) -> Any:
@@ -128,16 +137,24 @@ def open_frame(vm: SegmentState, saved: Saved | Unread) -> tuple[Frame, Any]:
     return frame, caller
 
 
-def read_stack(vm: SegmentState, frame: Frame) -> None:
+def read_stack(vm: SegmentState, frame: Frame, *, spares_open_ones: bool = False) -> None:
     """Its top is most often what an opaque call gave, which may differ each time."""
     frame.has_unread_stack, top = False, len(frame.stack) - 1
     is_only_moved = frame.code.opcodes[frame.next] in _MOVING
     for at, unread in enumerate(frame.stack):
         if type(unread) is not Unread:
             continue
-        if at < top or not is_only_moved or type(unread.value) is types.GeneratorType:
+        if spares_open_ones and unread.is_best_unread and vm.watching:
+            frame.has_unread_stack = True
+        elif at < top or not is_only_moved or type(unread.value) is types.GeneratorType:
             is_changing = at == top and type(unread.value) in (float, str)
             frame.stack[at] = read(vm, unread, is_changing=is_changing)
+
+
+def unwrap_stack(frame: Frame) -> None:
+    """For when nothing is guarded any more."""
+    frame.stack[:] = [value.value if type(value) is Unread else value for value in frame.stack]
+    frame.has_unread_stack = False
 
 
 def save(vm: SegmentState, frame: Frame, caller: Any, handled: Any, operands: Sequence[Any] = ()) -> Saved:

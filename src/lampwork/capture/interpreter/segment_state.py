@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from lampwork.capture.interpreter import cuts, generators, loops, resuming
+from lampwork.capture.interpreter import cuts, generators, loops, open_sequences, resuming
 from lampwork.capture.interpreter.accesses import AccessLog
 from lampwork.capture.interpreter.cuts import Site, Suspension, Unproved, site_of
 from lampwork.capture.interpreter.domain import Domain
 from lampwork.capture.interpreter.frames import Frame
 from lampwork.capture.interpreter.headroom import Headroom
+from lampwork.capture.interpreter.open_sequences import OPEN
 from lampwork.capture.interpreter.resuming import Saved
 from lampwork.capture.interpreter.sources import IDENTICAL, TYPE
 from lampwork.capture.interpreter.tracebacks import Trails, is_our_slip
@@ -58,6 +59,8 @@ class SegmentState:
         self.makers: dict[tuple[int, type], Site] = {}  # of the objects that it may prove impossible to build again
         self.lapped: set[loops.Loop] = set()  # those that went round, and could be left to CPython
         self.fixed: dict[Site, int] = {}  # see `note_what_is_fixed`
+        self.measured: set[Site] = set()  # see `open_sequences.has_another_length`
+        self.accesses.cut_if_open = self._cut_if_open
         self._headroom = Headroom()
 
     def frames(self) -> Iterator[Frame]:
@@ -82,6 +85,8 @@ class SegmentState:
         is_in_time = self.watching and frame is not None and frame.logged == self._logged() and self.domain.can_cut()
         if is_in_time and frame is not None and self._cutting_frame() is frame:
             frame.stack, frame.next = frame.operands, frame.at
+            if reason in (OPEN, cuts.KEEPS_CHANGING):
+                open_sequences.note_result(self, frame)
             self.end_segment(reason, is_before_real_step=True)
         self.give_up(reason)
 
@@ -129,6 +134,8 @@ class SegmentState:
 
     def _stop_watching(self, unproved: Unproved, frame: Frame | None, *, has_learnt: bool) -> None:
         self.watching, self.unproved, self.has_learnt = False, unproved, has_learnt
+        if self.frame is not None and self.frame.has_unread_stack:
+            resuming.unwrap_stack(self.frame)
         if frame is not None:
             self._wants_to_stop = True
             for inner in itertools.takewhile(lambda other: other is not frame, self.frames()):
@@ -195,6 +202,38 @@ class SegmentState:
             self.makers[key] = site
         return value
 
+    # Sequences whose length changes
+
+    def note_fixed_size(self) -> None:
+        if self.cuts_by_choice and (frame := self.user_frame()) is not None and frame.is_resumable:
+            frame.has_fixed_a_size = True
+
+    def _look_at_what_was_made(self, frame: Frame) -> None:
+        frame.has_fixed_a_size = False
+        if not self.watching or not self.domain.can_cut():
+            return
+        if open_sequences.has_another_length(self, frame, site := self._site_of(frame)) and site.mark(OPEN):
+            open_sequences.note_result(self, frame)
+            self.start_over(OPEN)
+
+    def _read_stack(self, frame: Frame) -> None:
+        """An open tuple or range stays unread until an instruction may need it. That one is cut, if it can be."""
+        resuming.read_stack(self, frame, spares_open_ones=True)
+        frame.operands = frame.stack.copy()
+        if frame.has_unread_stack and not (self.watching and open_sequences.passes_by(frame)):
+            if self.watching and self.domain.can_cut() and not open_sequences.may_call_python(frame):
+                self.cut(OPEN)
+            resuming.read_stack(self, frame)
+            frame.operands = frame.stack.copy()
+
+    def _cut_if_open(self, values: Any) -> None:
+        old = self.accesses.olds.get(id(values)) if type(values) is list else None
+        if old is None or old.is_read_whole or not self.cuts_by_choice or self.started_at is None:
+            return
+        is_open = old.is_open or old.source.place() in self.started_at[0].code.gathering
+        if is_open and self.frame is not None and self.frame.is_resumable and self.domain.can_cut():
+            self.cut(OPEN)
+
     def has_gathered(self, values: list[Any]) -> bool:
         """Whether a list holds what earlier laps of a loop gave, each of which would be one more input."""
         if self.started_at is None or (old := self.accesses.olds.get(id(values))) is None:
@@ -232,8 +271,16 @@ class SegmentState:
             handled = handled if frame.handled is None else frame.handled
             if frame is not self.frame:
                 frame.keywords = ()
+            is_stepping = frame is self.frame and is_before_real_step
+            open_sequences.note_carried(self, frame, frame.code.steps[frame.at][2] if is_stepping else frame.next)
             chain.append(caller := resuming.save(self, frame, caller, handled, operands))
         raise Suspension(chain, is_before_real_step=is_before_real_step)
+
+    def _open_saved_caller(self) -> Frame:
+        frame, self._saved_caller = resuming.open_frame(self, self._saved_caller)
+        if frame.has_unread_stack and self.cuts_by_choice and not frame.code.is_generator:
+            open_sequences.recall(frame)
+        return frame
 
     def has_saved_caller(self) -> bool:
         if type(caller := self._saved_caller) is not resuming.Unread:
