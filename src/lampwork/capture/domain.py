@@ -191,6 +191,9 @@ class TensorDomain(Domain):
             return None
         return self.call(torch.arange, "arange", bounds, {"device": indexed.device})
 
+    def form_of(self, value: Any) -> Any:
+        return value.shape if type(value) is torch.Tensor else type(value) if type(value) in (int, float) else id(value)
+
     def are_aliases(self, first: Any, second: Any) -> bool:
         values = [self.recorder.find(tensor) for tensor in (first, second) if self.is_leaf(tensor)]
         return len(values) == 2 and None not in values and values[0].root is values[1].root  # type: ignore[union-attr]

@@ -164,15 +164,16 @@ def _add_size_guards(conditions: Conditions, known: set[Symbol], shapes: Any) ->
             raise ArtifactError(f"The function relies on {expression}, which Lampwork can't check in a saved program.")
         return found
 
-    names = {symbol.name for symbol in known}
+    ours = {symbol: specs._symbol(symbol, shapes) for symbol in shapes.var_to_range if symbol.is_integer}
     for symbol, bounds in shapes.var_to_range.items():
-        if symbol.name in names:
-            conditions.limit(symbol.name, *[int(n) if _is_finite(n) else None for n in (bounds.lower, bounds.upper)])
+        if ours.get(symbol) in known:
+            limits = [int(n) if _is_finite(n) else None for n in (bounds.lower, bounds.upper)]
+            conditions.limit(ours[symbol].name, *limits)
     pending = [guard.expr for guard in shapes.guards]
     while pending:
         if type(guard := pending.pop()).__name__ == "And":
             pending += guard.args
-        elif any(symbol.name in names for symbol in shapes.replace(guard).free_symbols):
+        elif any(ours.get(symbol) in known for symbol in shapes.replace(guard).free_symbols):
             if getattr(guard, "rel_op", None) not in _RELATIONS:
                 raise ArtifactError(f"The function relies on {guard}, which Lampwork can't check in a saved program.")
             sign, slack, relation = _RELATIONS[guard.rel_op]

@@ -10,6 +10,7 @@ import torch
 
 from lampwork.capture.origins import is_library_file
 from lampwork.capture.symbolic.widths import LIMIT, is_wide
+from lampwork.graph.late_numbers import UNGUARDED
 from lampwork.graph.normal_form import NormalForm, Spec, TensorSpec, annotate, origin_of
 from lampwork.ir import index
 from lampwork.ir.index import Index, Symbol
@@ -92,7 +93,8 @@ def _symbol(symbol: Any, shapes: Any) -> Symbol:
     hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
     # Dynamo's guards enforce the range. Beyond 2 a bound simplifies nothing more, and would only split the cache.
     least = min(int(bounds.lower), 2) if bounds is not None and bounds.lower >= 0 else None
-    return Symbol(symbol.name, least, int(hints[symbol])) if symbol in hints else Symbol(symbol.name, least)
+    name = symbol.name if least else UNGUARDED + symbol.name
+    return Symbol(name, least, int(hints[symbol])) if symbol in hints else Symbol(name, least)
 
 
 def _origin_of(node: torch.fx.Node) -> Origin | None:

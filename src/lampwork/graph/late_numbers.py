@@ -20,6 +20,7 @@ GIVEN = "s"  # the inputs, by way of the guards
 MEASURED = "m"  # a result for which there is no shape rule. Like an input's size, it is checked to be at least 2
 SELECTED = "n"  # a result whose size depends on data, and so may be 0 or 1
 CALCULATED = "c"  # Python's arithmetic on those, or the element of a tensor
+UNGUARDED = "u"  # Dynamo, if it may be 0. Our own guards keep every size above 1, unless it is from data
 
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 

@@ -9,7 +9,7 @@ from typing import Any
 from lampwork.ir.graph import Shape, axes_of
 from lampwork.ir.index import Index, maximum, minimum, never_negative
 from lampwork.lowering.registry import RULES, VIEW_RULES, Call, lowers
-from lampwork.lowering.value import Value, expect, replaced
+from lampwork.lowering.value import Value, replaced
 
 
 @lowers("alias detach lift_fresh", view=True)
@@ -41,8 +41,8 @@ def from_the_front(position: Index, size: Index) -> Index:
     """Reads a negative position as counted from the end."""
     if never_negative(position):
         return position
-    expect(never_negative(-1 - position), "a position of unknown sign")
-    return position + size
+    is_negative = 1 if never_negative(-1 - position) else minimum(maximum(-position, 0), 1)
+    return position + size * is_negative
 
 
 def slice_start(start: Index | None, size: Index) -> Index:

@@ -23,9 +23,9 @@ from lampwork.ir.index import Symbol
 from lampwork.lowering import Call, Lowering, Unsupported, Value
 from lampwork.lowering.repeated import lowering_for
 from lampwork.lowering.value import expect
-from lampwork.partition.effects import computes, is_opaque, may_write
+from lampwork.partition.effects import computes, is_opaque, may_write, storage_of
 from lampwork.partition.emptiness import shared_factors
-from lampwork.partition.layouts import is_readable, is_size, is_writable
+from lampwork.partition.layouts import is_laid_out_as_a_part, is_readable, is_size, is_writable
 from lampwork.partition.numbers import TAKE_NUMBERS_AS_TENSORS, is_number, number_of
 from lampwork.partition.open_block import OpenBlock, stand_in
 from lampwork.partition.rules import CutRules
@@ -81,7 +81,10 @@ class _Cutter:
         self._close()
         for result in self.subject.results:
             self._provide(result)
-        for write in self.subject.writes if obstacle else ():
+        left = self.subject.writes if obstacle else []
+        for operand in [operand for write in left for operand in write.all_input_nodes]:
+            self._provide(operand)  # first, so that no step comes between the writes
+        for write in left:
             self._leave_to_torch(write, obstacle)
         return self._finish()
 
@@ -118,7 +121,8 @@ class _Cutter:
     def _lower(self, node: fx.Node, lowering: Lowering) -> None:
         call, results = self._call_for(node)
         expect(node not in self.subject.copied_storages, "a result whose storage matters")
-        expect(all(is_writable(call.specs[position], self.known) for position in results), "a result we can't store")
+        can_store = all(is_writable(call.specs[position], self.known) for position in results)
+        expect(can_store or is_laid_out_as_a_part(node, self.known), "a result we can't store")
         self._open_on(list(results.values()), node.all_input_nodes)
         numbers = self.numbers if node.target in TAKE_NUMBERS_AS_TENSORS else set()
         args = [number_of(arg) if numbers and arg in numbers else self._argument(arg) for arg in node.args]
@@ -205,6 +209,13 @@ class _Cutter:
         try:
             if reason := next(filter(None, map(self.policy.keeps, writes)), None):
                 raise Unsupported(reason)
+            targets = {write.all_input_nodes[0] for write in writes}
+            expect(all(target.op == "placeholder" for target in targets), "it is to a part of a tensor")
+            # A block orders its reads of an input before its write, but takes a view of PyTorch's for another tensor.
+            if any(storage_of(node) in targets for node in self.open.inputs - targets):
+                self._close()
+            values = [view.base if (view := self.views.get(v := w.all_input_nodes[-1])) else v for w in writes]
+            expect(all(storage_of(v) not in targets for v in {*values} - targets), "its value is a view of a target")
             self._open_on([], [operand for write in writes for operand in write.all_input_nodes])
             stores = [(write, *self._store(write)) for write in writes]
         except Unsupported as error:

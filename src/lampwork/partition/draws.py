@@ -14,9 +14,8 @@ import torch
 from torch import fx
 
 from lampwork.graph.normal_form import result_specs, spec_of, tensor_spec
-from lampwork.ir.graph import Shape
 from lampwork.ir.index import Symbol, dense_strides, estimate
-from lampwork.partition.editing import add_call
+from lampwork.partition.editing import add_blank, add_call, asked
 from lampwork.partition.layouts import is_writable
 
 _aten = torch.ops.aten
@@ -43,22 +42,11 @@ def separate_draws(graph: fx.Graph, known: frozenset[Symbol]) -> set[fx.Node]:
             continue
         with graph.inserting_before(node):
             if node.target in _IGNORE_VALUES:
-                blanks.add(blank := _blank(node, source))
+                blanks.add(blank := add_blank(node, source))
                 node.update_arg(0, blank)
             elif _is_plain_dropout(node):
                 blanks.add(_expand_dropout(node, source))
     return blanks
-
-
-def _asked(near: fx.Node, query: Any, tensor: fx.Node, answers: Shape) -> list[Any]:
-    """Sizes or strides as arguments: a symbolic one must be a node."""
-    return [at if isinstance(at, int) else add_call(near, at, query, tensor, dim) for dim, at in enumerate(answers)]
-
-
-def _blank(near: fx.Node, like: fx.Node) -> fx.Node:
-    spec = tensor_spec(like)
-    layout = _asked(near, _aten.sym_size.int, like, spec.shape), _asked(near, _aten.sym_stride.int, like, spec.strides)
-    return add_call(near, spec, _aten.empty_strided.default, *layout, dtype=spec.dtype, device=spec.device)
 
 
 def _is_plain_dropout(node: fx.Node) -> bool:
@@ -76,7 +64,7 @@ def _expand_dropout(node: fx.Node, source: fx.Node) -> fx.Node:
     result, kept = result_specs(node)
     # Eager fills the mask in the order of the input's memory.
     order = sorted(range(len(kept.shape)), key=lambda dim: -estimate(tensor_spec(source).strides[dim]))
-    sizes, shape = _asked(node, _aten.sym_size.int, source, kept.shape), tuple(kept.shape[dim] for dim in order)
+    sizes, shape = asked(node, _aten.sym_size.int, source, kept.shape), tuple(kept.shape[dim] for dim in order)
     dense = replace(kept, shape=shape, strides=dense_strides(shape))
     blank = add_call(
         node, dense, _aten.empty.memory_format, [sizes[dim] for dim in order], dtype=torch.bool, device=kept.device

@@ -40,6 +40,17 @@ def add_constant(near: fx.Node, spec: TensorSpec, function: Callable[..., torch.
     return node
 
 
+def asked(near: fx.Node, query: Any, tensor: fx.Node, answers: Sequence[Index]) -> list[Any]:
+    """Sizes or strides as arguments: a symbolic one must be a node."""
+    return [at if isinstance(at, int) else add_call(near, at, query, tensor, dim) for dim, at in enumerate(answers)]
+
+
+def add_blank(near: fx.Node, like: fx.Node) -> fx.Node:
+    spec, aten = tensor_spec(like), torch.ops.aten
+    layout = asked(near, aten.sym_size.int, like, spec.shape), asked(near, aten.sym_stride.int, like, spec.strides)
+    return add_call(near, spec, aten.empty_strided.default, *layout, dtype=spec.dtype, device=spec.device)
+
+
 def memory_order(spec: TensorSpec) -> list[int]:
     """The dimensions, from the outermost in. Those that are broadcast come first."""
     return sorted(range(len(spec.shape)), key=lambda dim: -(estimate(spec.strides[dim]) or float("inf")))

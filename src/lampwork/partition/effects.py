@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+import torch
 from torch import fx
 
 from lampwork.graph.late_numbers import LATE_STEPS
@@ -31,6 +32,12 @@ def storage_of(node: fx.Node) -> fx.Node:
             break
         node = source
     return node
+
+
+def written_input(node: fx.Node) -> fx.Node | None:
+    """For a `copy_` to an input, or to a part of one."""
+    target = storage_of(node.all_input_nodes[0]) if node.target is torch.ops.aten.copy_.default else None
+    return target if target is not None and target.op == "placeholder" else None
 
 
 def may_write(node: fx.Node) -> bool:

@@ -12,6 +12,7 @@ from lampwork.graph import late_numbers
 from lampwork.graph.naming import callee_name
 from lampwork.graph.normal_form import Spec, TensorSpec, spec_of
 from lampwork.ir.index import Formula, Index, Symbol, key_of, substitute, symbols
+from lampwork.partition.effects import written_input
 from lampwork.partition.steps import Block, Partition, TorchCall
 from lampwork.program.data import (
     CallOperator,
@@ -136,7 +137,7 @@ class Emitter:
 
     def program(self, inputs: Sequence[Ref | Named], conditions: Sequence[Condition], result: Tree) -> Program:
         copies = self._partition.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        writes = tuple([self.ref(target) for copy in copies if (target := copy.all_input_nodes[0]).op == "placeholder"])
+        writes = tuple({self.ref(target): None for target in map(written_input, copies) if target})
         values, state = tuple(map(self.type_of, self._specs)), {n: self.type_of(s) for n, s in self._state.items()}
         return Program(tuple(inputs), values, state, tuple(conditions), tuple(self.steps), result, writes)
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 import torch
 from torch import fx
 
-from lampwork.graph.late_numbers import is_from_data
+from lampwork.graph.late_numbers import UNGUARDED, is_from_data
 from lampwork.graph.normal_form import Spec, TensorSpec, spec_of
 from lampwork.ir.graph import Shape
 from lampwork.ir.index import Formula, Index, Symbol, estimate, maximum, never_negative, symbols
@@ -18,6 +18,11 @@ from lampwork.lowering import DTYPES
 _aten = torch.ops.aten
 _READ_STORAGE = {_aten.as_strided, _aten.as_strided_copy, _aten.as_strided_scatter}
 _COPY_STORAGE = {_aten.copy, _aten.slice_scatter, _aten.select_scatter, _aten.diagonal_scatter}
+_PARTS = {  # the views in which no element comes twice
+    getattr(_aten, name)
+    for name in ("slice", "select", "diagonal", "split", "split_with_sizes", "unbind", "alias", "detach", "view", "t",
+                 "transpose", "permute", "squeeze", "unsqueeze")
+}  # fmt: skip
 
 
 def storage_copies_read_directly(nodes: Sequence[fx.Node]) -> set[fx.Node]:
@@ -63,11 +68,29 @@ def is_writable(spec: Spec, known: frozenset[Symbol]) -> bool:
     return isinstance(spec, TensorSpec) and is_readable(spec, known) and _never_overlaps(spec.shape, spec.strides)
 
 
+def is_laid_out_as_a_part(node: fx.Node, known: frozenset[Symbol]) -> bool:
+    """Whether it has the strides of a slice of a writable tensor. Only guards know that the slice is the smaller."""
+    if not is_readable(spec_of(node), known):
+        return False
+    while not is_writable(spec_of(node), known):
+        packet = getattr(node.target, "overloadpacket", None)
+        if node.target is not operator.getitem and packet not in _COPY_STORAGE and packet not in _PARTS:
+            return False
+        node, spec = node.all_input_nodes[0], spec_of(node)
+        if packet in _COPY_STORAGE and spec != spec_of(node):
+            return False
+    return True
+
+
 @lru_cache(maxsize=1024)
 def _has_known_sizes(shape: Shape, strides: Shape, known: frozenset[Symbol]) -> bool:
-    # A size that may be zero changes what many operators do. `emptiness.py` deals with those that our capture makes.
-    is_never_zero = all((symbol.least or 0) > 0 or is_from_data(symbol) for symbol in symbols(shape))
-    return is_never_zero and known.issuperset(symbols(shape + strides))
+    return not any(map(_may_be_zero_unseen, shape)) and known.issuperset(symbols(shape + strides))
+
+
+def _may_be_zero_unseen(size: Index) -> bool:
+    """That changes what many operators do. `emptiness.py` deals with the sizes that only data can make zero."""
+    loose = [symbol for symbol in symbols([size]) if not symbol.least and not is_from_data(symbol)]
+    return bool(loose) and (is_from_data(size) or any(symbol.name[0] == UNGUARDED for symbol in loose))
 
 
 @lru_cache(maxsize=1024)

@@ -36,6 +36,10 @@ class OpenBlock:
         self._inputs: dict[fx.Node, Value] = {}
         self._exports: dict[fx.Node, None] = {}
 
+    @property
+    def inputs(self) -> set[fx.Node]:
+        return set(self._inputs)
+
     def read(self, node: fx.Node) -> Value:
         """A value computed here, or else an input."""
         if node in self.values:

@@ -10,10 +10,10 @@ from torch import fx
 
 from lampwork.graph.late_numbers import LATE_STEPS
 from lampwork.ir.index import Symbol, symbols
-from lampwork.partition import gathers
+from lampwork.partition import gathers, updates
 from lampwork.partition.cutting import Subject, cut
 from lampwork.partition.draws import is_separable, separate_draws
-from lampwork.partition.effects import computes
+from lampwork.partition.effects import computes, written_input
 from lampwork.partition.layouts import indices_of, is_size, storage_copies_read_directly
 from lampwork.partition.ordering import in_rounds
 from lampwork.partition.rules import CutRules
@@ -27,7 +27,29 @@ def partition(graph: fx.Graph, policy: CutRules | None = None) -> Partition:
     if _needs_rewriting(graph):  # copying takes a fifth as long as cutting
         original, graph = graph, fx.Graph()
         graph.output(graph.graph_copy(original, {}))
-    subject = _prepare(graph)
+    known = _known_symbols(graph)
+    subject = _prepare(graph, known, separate_draws(graph, known))
+    made = Partition(graph, _cut_well(subject, given))
+    return _with_updates_in_place(made, subject, given) or made
+
+
+def _with_updates_in_place(made: Partition, subject: Subject, policy: CutRules) -> Partition | None:
+    """Not for a program that otherwise needs no PyTorch."""
+    left = [step.node for step in made.steps if isinstance(step, TorchCall) and step.computes]
+    if not left or not any(map(updates.is_update, subject.calls)):
+        return None
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.output(graph.graph_copy(made.graph, copies))
+    operators = [step.operators if isinstance(step, Block) else [step.node] for step in made.steps]
+    steps = {copies[node]: number for number, nodes in enumerate(operators) for node in nodes}
+    blanks = updates.write_in_place(graph, steps, {copies[node] for node in left}, [copies[w] for w in subject.writes])
+    if blanks is None:
+        return None
+    blanks.update(copies[node] for node in subject.blanks)
+    return Partition(graph, _cut_well(_prepare(graph, subject.known, blanks), policy))
+
+
+def _cut_well(subject: Subject, given: CutRules) -> Steps:
     too_small = dict.fromkeys(gathers.lone_gathers(subject.calls), gathers.REASON)
     policy = replace(given, keeps=lambda node: too_small.get(node) or given.keeps(node))
     while True:
@@ -35,7 +57,7 @@ def partition(graph: fx.Graph, policy: CutRules | None = None) -> Partition:
         blocks = [step for step in steps if isinstance(step, Block)]
         found = {node: reason for block in blocks if (reason := _too_small(block, policy)) for node in block.operators}
         if found.keys() <= too_small.keys():
-            return Partition(graph, steps)
+            return steps
         too_small |= found
 
 
@@ -45,11 +67,13 @@ def _needs_rewriting(graph: fx.Graph) -> bool:
     )
 
 
-def _prepare(graph: fx.Graph) -> Subject:
-    """Draws are separated, and uses of a final `copy_` go to its placeholder."""
+def _known_symbols(graph: fx.Graph) -> frozenset[Symbol]:
     defining = [node for node in graph.nodes if node.op == "placeholder" or node.target in LATE_STEPS]
-    known = frozenset(symbols(index for node in defining for index in indices_of(node)))
-    blanks = separate_draws(graph, known)
+    return frozenset(symbols(index for node in defining for index in indices_of(node)))
+
+
+def _prepare(graph: fx.Graph, known: frozenset[Symbol], blanks: set[fx.Node]) -> Subject:
+    """Uses of a final `copy_` go to its placeholder."""
     nodes = list(graph.nodes)
     writes = _final_writes(nodes, known)
     for write in writes:
@@ -63,7 +87,7 @@ def _final_writes(nodes: Sequence[fx.Node], known: frozenset[Symbol]) -> list[fx
     """The writes to inputs after which nothing is computed. Any other write runs in PyTorch, in its place."""
     writes = []
     for node in reversed(nodes):
-        if node.target is torch.ops.aten.copy_.default and node.all_input_nodes[0].op == "placeholder":
+        if written_input(node):
             writes.append(node)
         elif node.op.startswith("call_") and computes(node) and not is_size(node, known):
             break

@@ -91,14 +91,15 @@ def _span(
     if not isinstance(axis, Axis):
         return 0, size, 1
     first, last = _ends(axis, conditions)
-    if not never_negative(last - first):
+    if (first, last) == (0, size - 1):
         return 0, size, 1
-    if holds(first) and holds(size - 1 - last):
+    is_never_empty = never_negative(last - first)
+    if is_never_empty and holds(first) and holds(size - 1 - last):
         divisors = [atom.right for condition in conditions for atom in binaries(condition) if type(atom) is Remainder]
         steps = [step for step in divisors if type(step) is int and step > 0 and -((axis - first) % step) in conditions]
         step = max(steps, default=1)
         return first, (last - first) // step + 1, step
     # Only guards know that a symbolic position is in range. Moved into range, the window still holds all that changes.
-    length = last - first + 1
+    length = last - first + 1 if is_never_empty else maximum(last - first + 1, 1)
     length = length if length == 1 and never_negative(size - 1) else minimum(length, size)
     return (0 if first == 0 else maximum(minimum(first, size - length), 0)), length, 1

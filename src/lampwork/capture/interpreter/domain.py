@@ -67,6 +67,10 @@ class Domain:
     def would_look_at_a_stranger(self, function: Any, arguments: tuple[Any, ...]) -> bool:
         return False
 
+    def form_of(self, value: Any) -> Any:
+        """It is equal for two values if one version would serve both."""
+        return id(value)
+
     def are_aliases(self, first: Any, second: Any) -> bool:
         """Whether two objects are the domain's, and share their memory."""
         return False

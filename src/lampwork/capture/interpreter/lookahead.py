@@ -10,7 +10,7 @@ from typing import Any
 from lampwork.capture.interpreter.frames import NULL, Code, Frame
 from lampwork.capture.interpreter.sources import MISSING
 
-_ONLY_PUSHING = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+ONLY_PUSHING = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _REACHING_DOWN = ("COPY", "SWAP", "UNPACK", "RETURN", "RAISE", "YIELD")
 _SUBSCRIPTING = 26  # among binary operators, from Python 3.14
 
@@ -23,7 +23,7 @@ def indexed_by_result(frame: Frame) -> Any:
             before = argument - 1 - above
             return frame.stack[-1 - before] if _subscripts(list(islice(following, 3))) else MISSING
         opcode = dis.opmap[name]
-        if opcode in dis.hasjrel or name.startswith(_REACHING_DOWN) or not (above or name.startswith(_ONLY_PUSHING)):
+        if opcode in dis.hasjrel or name.startswith(_REACHING_DOWN) or not (above or name.startswith(ONLY_PUSHING)):
             break
         above += dis.stack_effect(opcode, argument if opcode >= dis.HAVE_ARGUMENT else None)
         if above < 1:

@@ -104,13 +104,27 @@ def _goes_on(vm: Interpreter, frame: Frame, laps: Laps, work: int) -> bool:
 
 
 def _laps_in_body(vm: Interpreter, frame: Frame, most: int) -> int:
-    """No more than the loop had when it was first seen, so that its versions are all made early, unless it gets long."""
+    """Unless the loop gets long, no more than it had when first seen, so that all its versions are made early."""
     iterator = iterator_of(frame)
-    left = iterator.laps_left() if type(iterator) is Counter else iterators.elements_left(iterator)
-    usual = min(most, frame.code.body_laps.setdefault(frame.next, most if left is None else left + 1))
+    if frame.next not in frame.code.body_laps:
+        frame.code.body_laps[frame.next] = 1 + _like_laps_left(vm, iterator)
+    usual = min(most, frame.code.body_laps[frame.next])
     if usual < most and iterators.has_more(vm, iterator, MOST_LAPS):
         return most
     return usual if usual > 1 and iterators.has_more(vm, iterator, usual - 1) else 1
+
+
+def _like_laps_left(vm: Interpreter, iterator: Any) -> int:
+    """None count if the elements differ, as a body of several would then need a version for each combination."""
+
+    def form(element: Any) -> Any:
+        return [*map(form, element)] if type(element) is tuple else vm.domain.form_of(element)
+
+    if type(iterator) is Counter:
+        return iterator.laps_left()
+    count = min(iterators.elements_left(iterator) or 0, _MOST_UNROLLED)
+    forms = [*map(form, iterators.upcoming(iterator, count) or ())] if count else []
+    return len(forms) if all(other == forms[0] for other in forms) else 0
 
 
 def give_one_body(code: Any, at: int) -> bool:

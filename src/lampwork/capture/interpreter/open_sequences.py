@@ -11,7 +11,7 @@ import dis
 import types
 from typing import TYPE_CHECKING, Any
 
-from lampwork.capture.interpreter import cuts, iterators
+from lampwork.capture.interpreter import cuts, iterators, lookahead
 from lampwork.capture.interpreter.frames import NULL, Frame
 from lampwork.capture.interpreter.resuming import Unread
 
@@ -20,15 +20,15 @@ if TYPE_CHECKING:
 
 OPEN = "it makes or reads a sequence whose length keeps changing"
 _TOP = -1
-_PASSING = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL", "KW_NAMES", "PRECALL")
-_PASSING_BY = frozenset(code for name, code in dis.opmap.items() if name.startswith((*_PASSING, "STORE_FAST")))
+_MOVING = (*lookahead.ONLY_PUSHING, "KW_NAMES", "PRECALL", "STORE_FAST")
+_PASSING_BY = frozenset(code for name, code in dis.opmap.items() if name.startswith(_MOVING))
 _RETURN = dis.opmap["RETURN_VALUE"]
 _WRITTEN_IN_C = (types.BuiltinFunctionType, types.MethodDescriptorType)
 
 
 def has_another_length(vm: SegmentState, frame: Frame, site: cuts.Site) -> bool:
     """After an instruction that fixed a size. Whether it gave a sequence, and one of another length than before."""
-    made = next((value for value in reversed(frame.stack) if value is not NULL), None)
+    made: Any = next((value for value in reversed(frame.stack) if value is not NULL), None)
     length = len(made) if type(made) in (list, tuple) else iterators.elements_left(made)
     if length is None or any(made is operand for operand in frame.operands):
         return False

@@ -193,6 +193,7 @@ def advance(vm: Interpreter, iterator: Any) -> Any:
 def iterate(vm: Interpreter, iterable: Any) -> Iterator[Any]:
     """An iterator that C code may advance."""
     iterator = get_iterator(vm, iterable)
+    vm.accesses.cut_if_open(iterator)
     return iterator if _is_native(vm, iterator) else _by_next(vm, iterator)
 
 

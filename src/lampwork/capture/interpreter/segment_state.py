@@ -227,10 +227,12 @@ class SegmentState:
             frame.operands = frame.stack.copy()
 
     def _cut_if_open(self, values: Any) -> None:
-        old = self.accesses.olds.get(id(values)) if type(values) is list else None
-        if old is None or old.is_read_whole or not self.cuts_by_choice or self.started_at is None:
+        """Just before all of a container, or all that an iterator has left, would be guarded."""
+        if self.started_at is None or not self.cuts_by_choice or not self.watching:
             return
-        is_open = old.is_open or old.source.place() in self.started_at[0].code.gathering
+        if (old := self.accesses.olds.get(id(values))) is None or old.is_read_whole or type(values) is tuple:
+            return
+        is_open = old.is_open or (type(values) is list and old.source.place() in self.started_at[0].code.gathering)
         if is_open and self.frame is not None and self.frame.is_resumable and self.domain.can_cut():
             self.cut(OPEN)
 

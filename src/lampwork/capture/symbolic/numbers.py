@@ -304,14 +304,11 @@ class Numbers(ShapeEnv):
         return True
 
     def tighten(self, symbols: list[Symbol]) -> list[Symbol]:
-        """Once the guards are made, gives symbols the lower bounds that the facts prove.
-
-        The compiler leaves a tensor to PyTorch if it may be empty, as one that is sized by a Python integer might.
-        """
+        """Once the guards are made, gives symbols the lower bounds that the facts prove, as lowering needs some."""
         tighter: dict[Any, Index] = {}
         for symbol in symbols:
-            if (symbol.least or 0) < 2 <= self._least.get(symbol, 0):
-                tighter[symbol] = bounded = Symbol(symbol.name, 2, symbol.hint)
+            if (symbol.least or 0) < (least := min(self._least.get(symbol, 0), 2)):
+                tighter[symbol] = bounded = Symbol(symbol.name, least, symbol.hint)
                 self.values[bounded] = self.values[symbol]
         for fact in self.late_steps:
             if isinstance(fact, Fact) and (count := _proved_positive(fact)):
