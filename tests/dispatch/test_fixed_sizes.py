@@ -73,3 +73,26 @@ def test_a_cell_refuses_a_state_of_another_batch():
     assert kernel_calls(fast) == 1
     with pytest.raises(RuntimeError, match="batch size"):
         fast(torch.randn(4, 6), torch.randn(1, 5))
+
+
+WHOLE = {
+    "a factory that is composite": lambda h: h * torch.linspace(0, 1, len(h))[:, None],
+    "positions from a composite": lambda h: h[torch.combinations(torch.arange(len(h)))[:, 0]],
+    "a size from a float": lambda h: h.topk(int(0.6 * len(h)), 0).values,
+    "a difference of sizes": lambda h: h[int(len(h) ** 0.5) :],
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_training_needs_no_cut_for(name):
+    def scenario(compile_):
+        layers = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 2)])
+        fast = compile_(lambda x: layers[1](WHOLE[name](layers[0](x))), fullgraph=True)
+
+        def step(size):
+            (loss := fast(torch.randn(size, 6)).square().mean()).backward()
+            return loss, gradients(layers)
+
+        return step
+
+    assert len(settles(scenario, sizes=range(6, 12))) == 3

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 import lampwork
+from lampwork.building import programs
 from lampwork.partition import updates
 
 SIZES = (9, 10, 12, 13, 14, 17, 13, 13)
@@ -100,7 +101,7 @@ def check(seed):
         got, expected = (outcome(each, n, dtype, trains) for each in (target, function))
         torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3, equal_nan=True, msg=lambda m: f"{source}\n{m}")
 
-    with mock.patch.object(updates, "_FEW_ELEMENTS", 0):
+    with mock.patch.object(updates, "_FEW_ELEMENTS", 0), mock.patch.object(programs, "raise_internal_errors", True):
         for n in (SIZES[0], *SIZES):
             compare(compiled, n)
         if not trains and not any(version.cut for version in lampwork.versions(compiled)):

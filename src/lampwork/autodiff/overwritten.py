@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import fx
 
 from lampwork.capture.gradients.joint import Joint, in_backward
-from lampwork.graph.nodes import copy_into, is_view, is_write, operand_of, placeholder
+from lampwork.graph.nodes import is_view, is_write, operand_of, placeholder
 from lampwork.graph.normal_form import annotate, notes
 
 
@@ -33,7 +33,8 @@ def reading_what_was_written(joint: Joint) -> Joint:
     for node in [node for node in graph.nodes if node.op == "call_function" and not in_backward(node)]:
         if node not in latest and is_view(node) and operand_of(node) in latest:
             with graph.inserting_before(start):
-                annotate(copy_into(graph, node, latest), backward=True)
+                latest[node] = graph.node_copy(node, lambda operand: latest.get(operand, operand))
+                annotate(latest[node], backward=True)
     for old, new in latest.items():
         old.replace_all_uses_with(new, in_backward)
     return replace(joint, input_count=joint.input_count + twins)

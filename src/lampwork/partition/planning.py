@@ -13,7 +13,7 @@ from lampwork.ir.index import Symbol, symbols
 from lampwork.partition import gathers, updates
 from lampwork.partition.cutting import Subject, cut
 from lampwork.partition.draws import is_separable, separate_draws
-from lampwork.partition.effects import computes, written_input
+from lampwork.partition.effects import computes, may_write, written_input
 from lampwork.partition.layouts import indices_of, is_size, storage_copies_read_directly
 from lampwork.partition.ordering import in_rounds
 from lampwork.partition.rules import CutRules
@@ -46,7 +46,9 @@ def _with_updates_in_place(made: Partition, subject: Subject, policy: CutRules) 
     if blanks is None:
         return None
     blanks.update(copies[node] for node in subject.blanks)
-    return Partition(graph, _cut_well(_prepare(graph, subject.known, blanks), policy))
+    added = {node for node in {*graph.nodes}.difference(copies.values()) if may_write(node)}
+    rules = replace(policy, keeps=lambda node: updates.REASON if node in added else policy.keeps(node))
+    return Partition(graph, _cut_well(_prepare(graph, subject.known, blanks), rules))
 
 
 def _cut_well(subject: Subject, given: CutRules) -> Steps:

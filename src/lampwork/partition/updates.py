@@ -43,6 +43,7 @@ _IN_PLACE: dict[Any, Any] = {
 }
 _FEW_ELEMENTS = 1 << 15  # copying these takes about as long as the calls that would replace it
 _FEWEST_STEPS, _MOST_IN_A_STEP = 3, 4
+REASON = "it writes in place, between other calls of PyTorch's"
 
 
 @dataclass(frozen=True, slots=True)

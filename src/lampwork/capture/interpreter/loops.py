@@ -115,7 +115,7 @@ def _laps_in_body(vm: Interpreter, frame: Frame, most: int) -> int:
 
 
 def _like_laps_left(vm: Interpreter, iterator: Any) -> int:
-    """None count if the elements differ, as a body of several would then need a version for each combination."""
+    """None count if the elements may differ, as a body of several would then need a version for each combination."""
 
     def form(element: Any) -> Any:
         return [*map(form, element)] if type(element) is tuple else vm.domain.form_of(element)
@@ -124,7 +124,7 @@ def _like_laps_left(vm: Interpreter, iterator: Any) -> int:
         return iterator.laps_left()
     count = min(iterators.elements_left(iterator) or 0, _MOST_UNROLLED)
     forms = [*map(form, iterators.upcoming(iterator, count) or ())] if count else []
-    return len(forms) if all(other == forms[0] for other in forms) else 0
+    return len(forms) if len(forms) > 2 and all(other == forms[0] for other in forms) else 0
 
 
 def give_one_body(code: Any, at: int) -> bool:
