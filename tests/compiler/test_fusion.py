@@ -69,6 +69,15 @@ def test_what_crosses_rows_waits_for_its_producer(function):
     assert only_version(agrees(function, normal((150, 150)))).kernels > 1
 
 
+@pytest.mark.parametrize("reduce", [torch.sum, lambda row: row.softmax(0)])
+def test_a_value_is_fused_into_a_reduction_over_its_rows_joined_again(reduce):
+    def function(x, shifts):
+        shifted = x.sin() + shifts
+        return shifted, reduce(torch.cat(shifted.unbind()))
+
+    agrees(function, normal((9, 3), (9, 1)))
+
+
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
     def chain(x):
         for _ in range(100):

@@ -155,6 +155,17 @@ def joined(d):
 
 
 @rule(3)
+def reassembled(d):
+    """Each piece is then read under a condition, at a place that may look like the whole tensor's."""
+    x = d.pick(ranks=range(1, 5))
+    dim = d.one_of(0, d.dim(x))
+    is_short = max(d.shape(x)[dim]) < 10
+    pieces = f"{x}.{d.one_of('chunk(2, ', 'chunk(3, ', *['unbind(', 'split(1, '] * is_short)}{dim})"
+    piece = d.one_of("p", "p", "p.flatten()", "p.flatten()", "p.flatten() * 2", "p.reshape(1, -1)")
+    d.emit(f"torch.cat([{piece} for p in {pieces}]{d.one_of('', '', '[::-1]')}, {d.one_of(0, -1)})")
+
+
+@rule(3)
 def padded(d):
     x = d.pick(ranks=NOT_SCALAR)
     amounts = [d.one_of(0, 1, 1, 2, 3, 9, -1) for _ in range(2 * d.random.randint(1, min(3, d.rank(x))))]

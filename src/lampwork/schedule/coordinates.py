@@ -5,8 +5,18 @@ from __future__ import annotations
 from functools import lru_cache
 
 from lampwork.ir.graph import Shape
-from lampwork.ir.index import Axis, Index, Variable, dense_strides, flatten, product, stride_along, unflatten
-from lampwork.ir.loops import Element, Statement
+from lampwork.ir.index import (
+    Axis,
+    Index,
+    Variable,
+    dense_strides,
+    flatten,
+    never_negative,
+    product,
+    stride_along,
+    unflatten,
+)
+from lampwork.ir.loops import Element, Guard, Statement, walk
 
 
 def ordinal(element: Element) -> Index:
@@ -46,6 +56,18 @@ def point_touching(nest: tuple[Axis, ...], covering: Element, element: Element) 
     if by_dimension.keys() == set(nest):
         return by_dimension  # the same, without asking the simplifier to see through its own divisions
     return dict(zip(nest, unflatten(ordinal(element), tuple([axis.extent for axis in nest]))))
+
+
+def always_in_range(read: Element, reader: Statement) -> Element:
+    """The same element of a covering read, with subscripts that are in range even where a guard skips the read.
+
+    The last of a concatenation's rows is read as `x[8, j - 24]`. Its ordinal is `j`, yet it means nothing below 24.
+    """
+    if not any(isinstance(part, Guard) for part in walk(reader.value)):
+        return read
+    shape = read.buffer.shape
+    sides = [side for at, size in zip(read.subscripts, shape) for side in (at, size - 1 - at)]
+    return read if all(map(never_negative, sides)) else Element(read.buffer, unflatten(ordinal(read), shape))
 
 
 def stored_axes(statement: Statement) -> tuple[Axis, ...]:

@@ -10,7 +10,14 @@ from __future__ import annotations
 
 from lampwork.ir.index import Axis, Index, Symbol, Variable, estimate, product, variables
 from lampwork.ir.loops import Buffer, Element, IntegerProduct, Statement, elements_in, substituting
-from lampwork.schedule.coordinates import covering_axes, ordinal, place_in_row, point_touching, stored_axes
+from lampwork.schedule.coordinates import (
+    always_in_range,
+    covering_axes,
+    ordinal,
+    place_in_row,
+    point_touching,
+    stored_axes,
+)
 from lampwork.schedule.dependencies import Dependencies
 from lampwork.schedule.groups import Group, volume
 from lampwork.schedule.integers import as_epilogue, quantises
@@ -134,6 +141,6 @@ def _pull(guest: Group, writer: Statement, host: Group, reader: Statement, read:
         return None
     for inner in ((), reader.inner):
         if set(host_nest) == {*host.outer, *inner}:
-            change = substituting(point_touching(guest_nest, writer.stored, read))
+            change = substituting(point_touching(guest_nest, writer.stored, always_in_range(read, reader)))
             return [statement.rewritten(change, inner) for statement in guest.statements]
     return None

@@ -170,4 +170,10 @@ def _rearrange_size(vm: VM, method: Any, size: Any, other: Any, /) -> Any:
     return method(size, other)
 
 
+@model(*members(torch.Size, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"), table=MODELS)
+def _compare_sizes(vm: VM, method: Any, size: Any, other: Any, /) -> Any:
+    """From Python 3.14, `Size` has these of its own."""
+    return vm.tail_call(vars(tuple)[method.__name__], (size, other))
+
+
 model(torch.Size.numel, table=MODELS)(lambda vm, _, size, /: vm.call(math.prod, (size,)))
