@@ -218,7 +218,7 @@ shapes("tril triu flip roll")(like_first)
 
 @shapes("cat")
 def _concatenated_shape(n: ShapeEnv, parts: list[TensorSpec], dim: int) -> Dims:
-    first, *others = [part.shape for part in parts if part.shape != (0,)]
+    first, *others = [part.shape for part in parts if part.shape != (0,)] or [(0,)]
     n.same(resized(first, dim), *[resized(shape, dim) for shape in others])
     return resized(first, dim, sum(shape[dim] for shape in (first, *others)))
 
