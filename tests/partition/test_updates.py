@@ -93,3 +93,50 @@ def test_a_small_tensor_stays_in_the_blocks():
 @pytest.mark.parametrize("seed", [*range(8), 238, 553])
 def test_random_writes_agree_with_eager(seed):
     assert writes.check(seed)
+
+
+def filled_in_laps(x, weight, *, stops=False, dtype=None):
+    out, h = torch.zeros_like(x, dtype=dtype), x[0]
+    for t in range(len(x)):
+        h = torch.nn.functional.dropout(h @ weight + x[t], 0.1).tanh()
+        out[t] = h + 0.5 * out[t - 1] if dtype else h
+        if stops and h.abs().max() > 2:
+            break
+    return out.abs()
+
+
+@pytest.mark.parametrize("kind", ["gradients", "a branch", "complex"])
+def test_a_loop_that_is_cut_does_not_copy_its_buffer_in_each_lap(kind):
+    options = {"stops": kind == "a branch", "dtype": torch.complex64 if kind == "complex" else None}
+    weight = (torch.randn(8, 8) / 4).requires_grad_(kind == "gradients")
+    fast = lampwork.compile(filled_in_laps)
+
+    def step(function, x):
+        torch.manual_seed(len(x))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            result = function(x, weight, **options)
+        large = [event for event in profile.events() if event.self_cpu_memory_usage >= x.nbytes]
+        return (result, weight.requires_grad and torch.autograd.grad(result.sum(), weight)), len(large)
+
+    for length in (5, 6, 7, 8, 9, 40):
+        x, before = torch.randn(length, 64, 8), kernel_calls(fast)
+        (got, allocations), (expected, _) = step(fast, x), step(filled_in_laps, x)
+        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+    assert kernel_calls(fast) > before + 25 and allocations < 10
+    assert any("large tensor" in version.cut.reason for version in lampwork.versions(fast) if version.cut)
+
+
+def test_an_error_from_a_write_that_is_a_cut_reaches_its_handler():
+    def function(x, out):
+        for t in range(len(x)):
+            try:
+                out[t + 2] = x[t].sin()
+            except IndexError:
+                x = x * 2
+        return x + out.real
+
+    fast = lampwork.compile(function)
+    for length in range(5, 12):
+        x = torch.randn(length, 4)
+        torch.testing.assert_close(*[f(x, torch.zeros_like(x, dtype=torch.complex64)) for f in (fast, function)])
+    assert kernel_calls(fast)

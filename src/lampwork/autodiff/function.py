@@ -32,6 +32,7 @@ from lampwork.graph.normal_form import NormalForm, notes, spec_of, tensor_spec
 from lampwork.program.rollback import generators_in, without_random_draws
 from lampwork.settings import Budget
 
+_SMALL_BYTES = 1 << 16  # whose copy costs next to nothing
 Values = dict[fx.Node, Any]
 Step = Callable[["_Call", Sequence[Any], Sequence[Any], Values], None]  # also given the inputs and the outputs
 
@@ -57,9 +58,10 @@ class TrainingProgram:
         is_higher: bool = False,
         written_later: frozenset[int] = frozenset(),
     ) -> None:
+        """Inputs that may be `written_later` are kept for a higher derivative, in calls in which they are small."""
         assert plan.derivative is not None
         division, pieces = plan.derivative.division, plan.derivative.pieces
-        self._changing = written | written_later | statistics_read(graph.graph)
+        self._changing, self._written_later = written | statistics_read(graph.graph), written_later
         self._generators = generators_in(graph) if any(map(is_random, graph.graph.nodes)) else None
         output: Any = graph.graph.output_node()
         self._outputs: list[fx.Node] = list(output.args[0])
@@ -116,7 +118,8 @@ class TrainingProgram:
             _torch.set_grad_enabled(True)  # the call may have turned it on for itself
             if self._tracked_writes:
                 inputs = tuple([_before_write(x) if at in self._tracked_writes else x for at, x in enumerate(inputs)])
-            call = _Call(inputs, self._changing, self._generators)
+            small = [at for at in self._written_later if inputs[at].nbytes <= _SMALL_BYTES]
+            call = _Call(inputs, self._changing.union(small) if small else self._changing, self._generators)
             _torch.set_grad_enabled(False)
             with _torch.without_autocast():  # the graph already holds the casts
                 outputs = self._forward(*inputs)

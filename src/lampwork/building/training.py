@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from lampwork.capture.gradients.plan import GradientPlan
     from lampwork.capture.recording import Recording
 
-_SMALL_BYTES = 1 << 16  # whose copy costs next to nothing
 
 Program = Callable[..., Sequence[Any]]
 CompileFunction = Callable[[Callable[..., Any], Request], Program]
@@ -141,7 +140,7 @@ def _with_backward(
     budget = settings.parsed_budget() or Budget(share=1.0)
     compilers = Compilers(compile_forward, compile_backward, compile_custom_backward, budget)
     # After a cut the call may write to what this part read. A higher derivative needs the old values.
-    later = frozenset(at for at, value in enumerate(inputs) if recording.cut and _is_small_state(value))
+    later = frozenset(at for at, value in enumerate(inputs) if recording.cut and _is_state(value))
     program = TrainingProgram(recording.graph, plan, recording.written, compilers, written_later=later)
     record.saved_bytes = program.saved_bytes
     if is_inspected(settings):
@@ -149,8 +148,8 @@ def _with_backward(
     return program
 
 
-def _is_small_state(value: object) -> bool:
-    return type(value) is torch.Tensor and not value.requires_grad and value.nbytes <= _SMALL_BYTES
+def _is_state(value: object) -> bool:
+    return type(value) is torch.Tensor and not value.requires_grad
 
 
 def _switching_on(program: Program, positions: Sequence[int]) -> Program:

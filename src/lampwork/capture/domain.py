@@ -15,6 +15,7 @@ import torch
 
 from lampwork import _torch
 from lampwork.capture import (
+    costly_writes,
     direct_access,
     literals,
     model_tables,
@@ -104,6 +105,7 @@ class TensorDomain(Domain):
         self.inputs: dict[Source, Input] = {}
         self.open_scopes = 0  # of inference mode, whose exit puts back the dispatch keys that it found on entry
         self.reads_autocast = False
+        self.has_written_a_part = False  # of a large input: see `costly_writes`
         self.meets_wrappers = False  # see `wrapper_tensors`
         self.shadows: Shadows | None = None  # once the call has used `torch.func`
         self.functions: set[str] = set()  # the names of those of PyTorch's that were called
@@ -298,6 +300,8 @@ class TensorDomain(Domain):
         vm, recorder = self.vm, self.recorder
         if args and type(args[0]) is list and vm.has_gathered(args[0]):
             return vm.opaque(function, *args, **kwargs)
+        if vm.can_cut_again() and (reason := costly_writes.reason_to_cut(vm, name, args)):
+            vm.cut(reason)
         read_plain(vm, without_generators(vm, (*args, *kwargs.values())), leaves=True, numbers=True)
         if not vm.watching:
             return function(*args, **kwargs)

@@ -90,6 +90,11 @@ class SegmentState:
             self.end_segment(reason, is_before_real_step=True)
         self.give_up(reason)
 
+    def can_cut_again(self) -> bool:
+        """Whether the call has been cut already, and the running instruction can be too without need."""
+        is_resumable = self.started_at is not None and self.frame is not None and self.frame.is_resumable
+        return is_resumable and self.watching and self.cuts_by_choice and self.domain.can_cut()
+
     def end_segment(self, reason: str, *, is_before_real_step: bool) -> NoReturn:
         self.watching, self.cut_because = False, self._explained(reason)
         self._suspend(is_before_real_step=is_before_real_step)
@@ -228,12 +233,11 @@ class SegmentState:
 
     def _cut_if_open(self, values: Any) -> None:
         """Just before all of a container, or all that an iterator has left, would be guarded."""
-        if self.started_at is None or not self.cuts_by_choice or not self.watching:
+        if self.started_at is None or type(values) is tuple or not self.can_cut_again():
             return
-        if (old := self.accesses.olds.get(id(values))) is None or old.is_read_whole or type(values) is tuple:
+        if (old := self.accesses.olds.get(id(values))) is None or old.is_read_whole:
             return
-        is_open = old.is_open or (type(values) is list and old.source.place() in self.started_at[0].code.gathering)
-        if is_open and self.frame is not None and self.frame.is_resumable and self.domain.can_cut():
+        if old.is_open or (type(values) is list and old.source.place() in self.started_at[0].code.gathering):
             self.cut(OPEN)
 
     def has_gathered(self, values: list[Any]) -> bool:
@@ -273,8 +277,9 @@ class SegmentState:
             handled = handled if frame.handled is None else frame.handled
             if frame is not self.frame:
                 frame.keywords = ()
-            is_stepping = frame is self.frame and is_before_real_step
-            open_sequences.note_carried(self, frame, frame.code.steps[frame.at][2] if is_stepping else frame.next)
+            if self.cuts_by_choice:
+                is_stepping = frame is self.frame and is_before_real_step
+                open_sequences.note_carried(self, frame, frame.code.steps[frame.at][2] if is_stepping else frame.next)
             chain.append(caller := resuming.save(self, frame, caller, handled, operands))
         raise Suspension(chain, is_before_real_step=is_before_real_step)
 

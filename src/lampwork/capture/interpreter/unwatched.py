@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from lampwork.capture.interpreter.machine import Interpreter
 from lampwork.capture.interpreter.resuming import HANDLED, POINT, ResumePoint, Saved, point_of, restore
 from lampwork.capture.interpreter.tracebacks import Trails, caller_at, place_of
 
-_CALL, _CALL_KW = dis.opmap["CALL"], dis.opmap.get("CALL_KW")
+_CALL, _CALL_KW, _STORE_ITEM = dis.opmap["CALL"], dis.opmap.get("CALL_KW"), dis.opmap["STORE_SUBSCR"]
 
 
 class Returned:
@@ -60,7 +61,7 @@ def make_for_real(saved: Saved) -> Saved | Returned:
     """Runs the instruction before which a segment ended."""
     point = saved[POINT]
     if point.real_call is None:
-        point.real_call = _plain_call(point, saved) or False
+        point.real_call = _plain_call(point, saved) or _plain_store(point, saved) or False
     if point.real_call and saved[HANDLED] is None:
         try:
             after = point.real_call(saved)
@@ -98,3 +99,18 @@ def _plain_call(point: ResumePoint, saved: Saved) -> Callable[[Saved], Saved | N
         return after + saved[1:start] + (caller(function, args, dict(zip(names, saved[split:end])) if names else {}),)
 
     return call
+
+
+def _plain_store(point: ResumePoint, saved: Saved) -> Callable[[Saved], Saved] | None:
+    """`out[t] = h` may be a cut in each lap of a loop."""
+    if point.code.opcodes[point.next] != _STORE_ITEM:
+        return None
+    frame, _ = restore(saved)
+    frame.at, frame.next = frame.next, frame.code.steps[frame.next][2]
+    after, caller = (point_of(frame),), caller_at(place_of(frame))
+
+    def store(saved: Saved) -> Saved:
+        caller(operator.setitem, (saved[-2], saved[-1], saved[-3]), {})
+        return after + saved[1:-3]
+
+    return store
