@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from lampwork.capture.interpreter import cuts, generators, loops, open_sequences, resuming
-from lampwork.capture.interpreter.accesses import AccessLog
+from lampwork.capture.interpreter.accesses import AccessLog, Old
 from lampwork.capture.interpreter.cuts import Site, Suspension, Unproved, site_of
 from lampwork.capture.interpreter.domain import Domain
 from lampwork.capture.interpreter.frames import Frame
@@ -233,19 +233,22 @@ class SegmentState:
 
     def _cut_if_open(self, values: Any) -> None:
         """Just before all of a container, or all that an iterator has left, would be guarded."""
-        if self.started_at is None or type(values) is tuple or not self.can_cut_again():
+        if type(values) is tuple or not self.can_cut_again():
             return
         if (old := self.accesses.olds.get(id(values))) is None or old.is_read_whole:
             return
-        if old.is_open or (type(values) is list and old.source.place() in self.started_at[0].code.gathering):
+        if old.is_open or (type(values) is list and self._is_grown_by_a_loop(old)):
             self.cut(OPEN)
+
+    def _is_grown_by_a_loop(self, old: Old) -> bool:
+        return self.started_at is not None and old.source.place() in self.started_at[0].code.gathering
 
     def has_gathered(self, values: list[Any]) -> bool:
         """Whether a list holds what earlier laps of a loop gave, each of which would be one more input."""
         if self.started_at is None or (old := self.accesses.olds.get(id(values))) is None:
             return False
         frame, head = self.started_at
-        if old.source.place() in frame.code.gathering:
+        if self._is_grown_by_a_loop(old):
             return True
         return len(values) > (_MOST_GATHERED if head in frame.code.loops else loops.MOST_LAPS * 4)
 
